@@ -1,0 +1,1 @@
+"""The `kvrelay` command, its settings, and the controller with its Ray actors."""

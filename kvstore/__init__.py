@@ -1,0 +1,1 @@
+"""Page pools, the radix tree over them, and the transports that move pages."""

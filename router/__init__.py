@@ -1,0 +1,1 @@
+"""The HTTP API, the tokeniser and the placement of requests on workers."""

@@ -1,0 +1,1 @@
+"""What kvrelay's processes share: messages, page keys, settings and metric names."""

@@ -1,0 +1,187 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Finish(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    UNFINISHED: _ClassVar[Finish]
+    STOP: _ClassVar[Finish]
+    LENGTH: _ClassVar[Finish]
+    REFUSED: _ClassVar[Finish]
+    HANDED_OFF: _ClassVar[Finish]
+UNFINISHED: Finish
+STOP: Finish
+LENGTH: Finish
+REFUSED: Finish
+HANDED_OFF: Finish
+
+class Command(_message.Message):
+    __slots__ = ("submit", "abort", "prefill_lost")
+    SUBMIT_FIELD_NUMBER: _ClassVar[int]
+    ABORT_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_LOST_FIELD_NUMBER: _ClassVar[int]
+    submit: _containers.RepeatedCompositeFieldContainer[Submit]
+    abort: _containers.RepeatedScalarFieldContainer[str]
+    prefill_lost: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, submit: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., abort: _Optional[_Iterable[str]] = ..., prefill_lost: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Submit(_message.Message):
+    __slots__ = ("request_id", "prompt", "cache_salt", "sampling", "max_tokens", "stop_token_ids", "prefill_address")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    prompt: _containers.RepeatedScalarFieldContainer[int]
+    cache_salt: str
+    sampling: Sampling
+    max_tokens: int
+    stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    prefill_address: str
+    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., prefill_address: _Optional[str] = ...) -> None: ...
+
+class Sampling(_message.Message):
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "top_logprobs")
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    temperature: float
+    top_k: int
+    top_p: float
+    min_p: float
+    seed: int
+    top_logprobs: int
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
+
+class Update(_message.Message):
+    __slots__ = ("info", "outputs", "stored", "evicted", "stats")
+    INFO_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    EVICTED_FIELD_NUMBER: _ClassVar[int]
+    STATS_FIELD_NUMBER: _ClassVar[int]
+    info: WorkerInfo
+    outputs: _containers.RepeatedCompositeFieldContainer[Output]
+    stored: bytes
+    evicted: bytes
+    stats: Stats
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., stored: _Optional[bytes] = ..., evicted: _Optional[bytes] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
+
+class WorkerInfo(_message.Message):
+    __slots__ = ("chain_seed", "page_size", "pool_tokens", "max_model_len", "vocab_size", "node", "pids")
+    CHAIN_SEED_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    POOL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    PIDS_FIELD_NUMBER: _ClassVar[int]
+    chain_seed: bytes
+    page_size: int
+    pool_tokens: int
+    max_model_len: int
+    vocab_size: int
+    node: str
+    pids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, chain_seed: _Optional[bytes] = ..., page_size: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., node: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Stats(_message.Message):
+    __slots__ = ("queued_requests", "free_pages", "cached_pages", "held_pages", "steps", "retractions")
+    class QueuedRequestsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    QUEUED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    FREE_PAGES_FIELD_NUMBER: _ClassVar[int]
+    CACHED_PAGES_FIELD_NUMBER: _ClassVar[int]
+    HELD_PAGES_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    RETRACTIONS_FIELD_NUMBER: _ClassVar[int]
+    queued_requests: _containers.ScalarMap[str, int]
+    free_pages: int
+    cached_pages: int
+    held_pages: int
+    steps: int
+    retractions: int
+    def __init__(self, queued_requests: _Optional[_Mapping[str, int]] = ..., free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., held_pages: _Optional[int] = ..., steps: _Optional[int] = ..., retractions: _Optional[int] = ...) -> None: ...
+
+class Output(_message.Message):
+    __slots__ = ("request_id", "tokens", "report", "finish", "error")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    FINISH_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    tokens: _containers.RepeatedCompositeFieldContainer[Token]
+    report: PromptReport
+    finish: Finish
+    error: str
+    def __init__(self, request_id: _Optional[str] = ..., tokens: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., report: _Optional[_Union[PromptReport, _Mapping]] = ..., finish: _Optional[_Union[Finish, str]] = ..., error: _Optional[str] = ...) -> None: ...
+
+class Token(_message.Message):
+    __slots__ = ("id", "logprob", "top_ids", "top_logprobs")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    TOP_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    logprob: float
+    top_ids: _containers.RepeatedScalarFieldContainer[int]
+    top_logprobs: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+
+class PromptReport(_message.Message):
+    __slots__ = ("handed_off", "device_cached_tokens", "transferred_tokens", "bootstrap_s", "waiting_s", "prefill_s", "transfer_s")
+    HANDED_OFF_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFERRED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BOOTSTRAP_S_FIELD_NUMBER: _ClassVar[int]
+    WAITING_S_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_S_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_S_FIELD_NUMBER: _ClassVar[int]
+    handed_off: bool
+    device_cached_tokens: int
+    transferred_tokens: int
+    bootstrap_s: float
+    waiting_s: float
+    prefill_s: float
+    transfer_s: float
+    def __init__(self, handed_off: bool = ..., device_cached_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ..., bootstrap_s: _Optional[float] = ..., waiting_s: _Optional[float] = ..., prefill_s: _Optional[float] = ..., transfer_s: _Optional[float] = ...) -> None: ...
+
+class Pull(_message.Message):
+    __slots__ = ("request_id", "chain_seed", "first_page")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    CHAIN_SEED_FIELD_NUMBER: _ClassVar[int]
+    FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    chain_seed: bytes
+    first_page: int
+    def __init__(self, request_id: _Optional[str] = ..., chain_seed: _Optional[bytes] = ..., first_page: _Optional[int] = ...) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("endpoint", "pages", "first_token", "report", "confirmed")
+    ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    FIRST_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    CONFIRMED_FIELD_NUMBER: _ClassVar[int]
+    endpoint: str
+    pages: _containers.RepeatedScalarFieldContainer[int]
+    first_token: Token
+    report: PromptReport
+    confirmed: bool
+    def __init__(self, endpoint: _Optional[str] = ..., pages: _Optional[_Iterable[int]] = ..., first_token: _Optional[_Union[Token, _Mapping]] = ..., report: _Optional[_Union[PromptReport, _Mapping]] = ..., confirmed: bool = ...) -> None: ...
