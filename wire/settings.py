@@ -46,7 +46,7 @@ class Settings:
     transport: Literal["auto", "shm", "mooncake"] = _setting(
         "auto", "How KV pages go from prefill to decode. auto is shm on one host."
     )
-    route_policy: RoutePolicy = _setting("affinity", "How the router picks workers.")
+    route_policy: RoutePolicy = _setting("affinity", "How the router picks workers.")  # noqa: RUF009
     route_max_imbalance: int = _setting(
         8, "Most open requests that affinity gives a worker beyond the least loaded one's.", ge=1
     )

@@ -1,0 +1,112 @@
+"""A model's files: finding them, and reading their tensors."""
+
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
+from safetensors import SafetensorError, safe_open
+
+from wire.errors import StartupError
+
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
+# Not *.safetensors: Mistral's repositories hold a second copy in their own format.
+_WEIGHT_FILES = ["model*.safetensors"]
+_INDEX_FILE = "model.safetensors.index.json"
+
+
+def find_model(model: str, *, with_weights: bool) -> Path:
+    """The folder of a model, which is downloaded if `model` is a hub name."""
+    folder = Path(os.path.expanduser(model))  # noqa: PTH111 (Path's raises on an unknown user)
+    if folder.is_dir():
+        return folder.resolve()
+    patterns = _SMALL_FILES + _WEIGHT_FILES * with_weights
+    try:
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except GatedRepoError as error:
+        raise StartupError(f"model {model!r} is gated: ask for access and set HF_TOKEN") from error
+    except (HFValidationError, RepositoryNotFoundError) as error:
+        raise StartupError(f"model {model!r} is neither a folder nor a name on the hub") from error
+    except OSError as error:
+        raise StartupError(
+            f"model {model!r} is not a folder, and the hub did not supply it: {error}"
+        ) from error
+
+
+class Checkpoint:
+    """The tensors of a folder. Each is taken once, so that the unused ones can be reported."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        try:
+            names = {"model.safetensors"}
+            if (folder / _INDEX_FILE).exists():
+                names = set(json.loads((folder / _INDEX_FILE).read_bytes())["weight_map"].values())
+            self._files = [folder / name for name in sorted(names)]
+            self._untaken: dict[str, Path] = {}
+            for file in self._files:
+                with safe_open(file, "pt") as tensors:
+                    self._untaken |= dict.fromkeys(tensors.keys(), file)
+        except (OSError, ValueError, KeyError, SafetensorError) as error:
+            raise StartupError(f"cannot read safetensors weights in {folder}: {error}") from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._untaken
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self._files)
+
+    def take(self, name: str, *shape: int) -> torch.Tensor:
+        if name not in self._untaken:
+            raise StartupError(f"the checkpoint in {self._folder} lacks the tensor {name}")
+        with safe_open(self._untaken.pop(name), "pt") as tensors:
+            # A copy: a tensor that maps the file would change when the file is overwritten.
+            tensor: torch.Tensor = tensors.get_tensor(name).clone()
+        if tensor.shape != shape:
+            raise StartupError(
+                f"tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
+            )
+        return tensor
+
+    def check_all_taken(self) -> None:
+        # Older checkpoints store RoPE's frequencies, which follow from the config.
+        unused = sorted(name for name in self._untaken if not name.endswith("rotary_emb.inv_freq"))
+        if unused:
+            raise StartupError(
+                f"the checkpoint has {len(unused)} tensors that its architecture does not use, "
+                f"such as {unused[0]}"
+            )
+
+    def digest(self) -> str:
+        """A hash of the weights' content."""
+        return hashlib.sha256("".join(map(_file_digest, self._files)).encode()).hexdigest()
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+
+
+def _file_digest(file: Path) -> str:
+    """Hashing takes about a second a gigabyte, so the result is kept until the file changes."""
+    stat = file.stat()
+    # No program can set ctime, so a rewrite that restores the size and mtime is still noticed.
+    version = f"{file.resolve()} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    memo = cache_home() / "kvrelay" / "digests" / hashlib.sha256(os.fsencode(version)).hexdigest()
+    try:
+        return memo.read_text()
+    except OSError:
+        with file.open("rb") as content:
+            digest = hashlib.file_digest(content, "sha256").hexdigest()
+    try:
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=memo.parent, delete=False) as draft:
+            draft.write(digest)
+        Path(draft.name).replace(memo)
+    except OSError:
+        pass  # A read-only home costs time at the next start, and nothing else.
+    return digest

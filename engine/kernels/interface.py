@@ -1,0 +1,67 @@
+"""What a model asks of a device."""
+
+from typing import NamedTuple, Protocol, TypeVar
+
+from torch import Tensor
+
+from engine.batch import Batch
+
+# A weight matrix, with its bias, in the form that a back end multiplies fastest.
+Matrix = TypeVar("Matrix")
+
+
+class Rotation(NamedTuple):
+    """RoPE's angles for a batch: [tokens, head_dim / 2], float32."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+class HeadNorm(NamedTuple):
+    """RMS norms over each query head and each key head, applied before RoPE."""
+
+    query_weight: Tensor
+    key_weight: Tensor
+    eps: float
+
+
+class Kernels(Protocol[Matrix]):
+    """On a CPU, activations, norm weights and biases are float32 whatever the type of the KV.
+
+    `pool` is [page, KV head, layer, K or V, token, dim]. Its slots past a row's context hold
+    anything, NaN included.
+    """
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
+        """Takes [out, in] in float32, bfloat16 or float16, and keeps that precision."""
+
+    def pack_gated(self, gate_up: Tensor, bias: Tensor | None) -> Matrix:
+        """As `pack`, for `gated_linear`: the gate's rows, then those of the up projection."""
+
+    def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
+        """Rows of a packed matrix, so that a tied output head needs no second copy."""
+
+    def linear(self, x: Tensor, matrix: Matrix, residual: Tensor | None = None) -> Tensor:
+        """x @ weight.T + bias + residual. May return `residual`, overwritten."""
+
+    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """silu(gate(x)) * up(x)."""
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor: ...
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        rotation: Rotation,
+        norm: HeadNorm | None,
+        batch: Batch,
+        pool: Tensor,
+        layer: int,
+    ) -> Tensor:
+        """Writes keys and values to the pool, and returns the queries as [tokens, heads * dim].
+
+        `qkv` is [tokens, (heads + 2 * KV heads) * dim]. RoPE pairs element i with i + dim / 2.
+        """
+
+    def attend(self, queries: Tensor, batch: Batch, pool: Tensor, layer: int) -> Tensor:
+        """Causal attention over each row's pages, scaled by dim ** -0.5. Shaped as `queries`."""

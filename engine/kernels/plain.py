@@ -1,0 +1,88 @@
+"""The kernels in plain torch: the reference for the others, and the path of any other CPU."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.batch import Batch
+from engine.kernels.interface import HeadNorm, Rotation
+from wire.keys import pages_for
+
+
+class PlainMatrix(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
+class PlainKernels:
+    def pack(self, weight: Tensor, bias: Tensor | None) -> PlainMatrix:
+        # Few CPUs multiply 16-bit floats natively, and widening once is exact.
+        return PlainMatrix(weight.float(), bias)
+
+    def pack_gated(self, gate_up: Tensor, bias: Tensor | None) -> PlainMatrix:
+        return self.pack(gate_up, bias)
+
+    def embed(self, token_ids: Tensor, table: PlainMatrix) -> Tensor:
+        return table.weight[token_ids]
+
+    def linear(self, x: Tensor, matrix: PlainMatrix, residual: Tensor | None = None) -> Tensor:
+        out = functional.linear(x, matrix.weight, matrix.bias)
+        return out if residual is None else out + residual
+
+    def gated_linear(self, x: Tensor, matrix: PlainMatrix) -> Tensor:
+        gate, up = self.linear(x, matrix).chunk(2, dim=-1)
+        return functional.silu(gate) * up
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return functional.rms_norm(x, weight.shape, weight, eps)
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        rotation: Rotation,
+        norm: HeadNorm | None,
+        batch: Batch,
+        pool: Tensor,
+        layer: int,
+    ) -> Tensor:
+        _, kv_heads, _, _, page_size, head_dim = pool.shape
+        heads = qkv.unflatten(1, (-1, head_dim))
+        queries, keys, values = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+        if norm is not None:
+            queries = self.rms_norm(queries, norm.query_weight, norm.eps)
+            keys = self.rms_norm(keys, norm.key_weight, norm.eps)
+        pages, offsets = batch.slots // page_size, batch.slots % page_size
+        pool[pages, :, layer, 0, offsets] = _rotate(keys, rotation).to(pool.dtype)
+        pool[pages, :, layer, 1, offsets] = values.to(pool.dtype)
+        return _rotate(queries, rotation).flatten(1)
+
+    def attend(self, queries: Tensor, batch: Batch, pool: Tensor, layer: int) -> Tensor:
+        page_size, head_dim = pool.shape[-2:]
+        out = []
+        for row_queries, table, context_tokens in zip(
+            queries.split(batch.row_starts.diff().tolist()),
+            batch.page_tables,
+            batch.context_tokens.tolist(),
+            strict=True,
+        ):
+            pages = pool[table[: pages_for(context_tokens, page_size)], :, layer]
+            # [K or V, KV head, token, dim]
+            kv = pages.permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :context_tokens].to(queries.dtype)
+            positions = torch.arange(context_tokens, device=queries.device)
+            attended = functional.scaled_dot_product_attention(
+                row_queries.unflatten(1, (-1, head_dim)).transpose(0, 1)[None],
+                kv[:1],
+                kv[1:],
+                attn_mask=positions <= positions[-len(row_queries) :, None],
+                enable_gqa=True,
+            )
+            out.append(attended[0].transpose(0, 1).flatten(1))
+        return torch.cat(out)
+
+
+def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
+    cos, sin = rotation.cos[:, None], rotation.sin[:, None]
+    low, high = heads.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
