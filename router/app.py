@@ -1,0 +1,91 @@
+"""The router's routes."""
+
+import ipaddress
+import time
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.routing import Route
+
+from router.cluster import Cluster
+from router.endpoint import Endpoint
+from router.errors import ApiError
+from router.metrics import Metrics
+from router.shapes import ChatShape, CompletionShape
+from router.tokenizer import Tokenizer
+from wire.settings import Settings
+
+
+def create_app(settings: Settings, tokenizer: Tokenizer, cluster: Cluster) -> FastAPI:
+    # With no schema there are no docs pages, which would load their scripts from a CDN.
+    app = FastAPI(openapi_url=None)
+    metrics = Metrics(cluster)
+    created_s = int(time.time())
+
+    for path, shape in (("/v1/chat/completions", ChatShape), ("/v1/completions", CompletionShape)):
+        endpoint = Endpoint(shape, settings.served_name, tokenizer, cluster, metrics)
+        app.router.routes.append(Route(path, endpoint, methods=["POST"]))
+
+    # Every handler is async, so that the cluster is only ever touched from the event loop.
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        model = {
+            "id": settings.served_name,
+            "object": "model",
+            "created": created_s,
+            "owned_by": "kvrelay",
+        }
+        return {"object": "list", "data": [model]}
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        return {"status": "alive"}
+
+    @app.get("/ready")
+    async def ready() -> dict[str, str]:
+        cluster.check_ready()
+        return {"status": "ready"}
+
+    @app.get("/metrics")
+    async def scrape() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/admin/workers")
+    async def workers(request: Request) -> dict[str, Any]:
+        if not (request.client and _is_loopback(request.client.host)):
+            raise ApiError(403, "/admin answers loopback clients only.")
+        return {
+            "workers": [
+                {
+                    "id": link.worker_id,
+                    "role": link.role,
+                    "state": "ready" if link.ready else "lost",
+                    "node": link.info.node,
+                    "pids": list(link.info.pids),
+                }
+                for link in cluster.workers.values()
+            ]
+        }
+
+    @app.exception_handler(ApiError)
+    async def api_error(request: Request, error: ApiError) -> Response:
+        return error.response()
+
+    @app.exception_handler(HTTPException)
+    async def no_route(request: Request, error: HTTPException) -> Response:
+        message = f"{error.detail}: {request.method} {request.scope['path']}"
+        return ApiError(error.status_code, message).response(error.headers)
+
+    return app
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:  # a local proxy may name its client in any way
+        return False
+    # A socket that listens on :: shows an IPv4 client as ::ffff:127.0.0.1.
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback

@@ -1,0 +1,79 @@
+"""The series at /metrics. A scrape reads what workers last pushed, and never calls one."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from router.cluster import Cluster
+from wire import metrics as names
+
+_FIRST_TOKEN_BUCKETS_S = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 120, 300)
+_INTER_TOKEN_BUCKETS_S = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.04, 0.08, 0.15, 0.3, 0.6, 1.5, 5)
+
+
+class Metrics:
+    def __init__(self, cluster: Cluster) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.requests = Counter(
+            names.REQUESTS, "Completion requests, by how they ended", ["outcome"], registry=registry
+        )
+        self.prompt_tokens = Counter(
+            names.PROMPT_TOKENS, "Prompt tokens of completed requests", registry=registry
+        )
+        self.generation_tokens = Counter(
+            names.GENERATION_TOKENS, "Output tokens of completed requests", registry=registry
+        )
+        self.cached_tokens = Counter(
+            names.CACHED_TOKENS, "Prompt tokens that nobody computed", ["tier"], registry=registry
+        )
+        self.recoveries = Counter(
+            names.RECOVERIES, "Requests continued after a failed hand-off", registry=registry
+        )
+        self.time_to_first_token = Histogram(
+            names.TIME_TO_FIRST_TOKEN,
+            "From a request's arrival to its first token",
+            buckets=_FIRST_TOKEN_BUCKETS_S,
+            registry=registry,
+        )
+        self.inter_token_latency = Histogram(
+            names.INTER_TOKEN_LATENCY,
+            "From one token of a request to the next",
+            buckets=_INTER_TOKEN_BUCKETS_S,
+            registry=registry,
+        )
+        for outcome in names.OUTCOMES:
+            self.requests.labels(outcome)
+        for tier in names.TIERS:
+            self.cached_tokens.labels(tier)
+        registry.register(_WorkerSeries(cluster))
+
+
+class _WorkerSeries(Collector):
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+
+    def collect(self) -> Iterator[Metric]:
+        open_requests = GaugeMetricFamily(
+            names.OPEN_REQUESTS, "Requests that this router has open", labels=["worker"]
+        )
+        queued = GaugeMetricFamily(
+            names.QUEUED_REQUESTS, "Requests in each queue", labels=["worker", "queue"]
+        )
+        pages = GaugeMetricFamily(names.KV_PAGES, "KV pages", labels=["worker", "tier", "state"])
+        steps = CounterMetricFamily(names.STEPS, "Scheduler iterations", labels=["worker"])
+        retractions = CounterMetricFamily(
+            names.RETRACTIONS, "Requests pushed out for lack of pages", labels=["worker"]
+        )
+        for worker_id, link in self._cluster.workers.items():
+            stats = link.stats
+            open_requests.add_metric([worker_id], self._cluster.open_requests(link))
+            for queue, requests in sorted(stats.queued_requests.items()):
+                queued.add_metric([worker_id, queue], requests)
+            pages.add_metric([worker_id, "device", "free"], stats.free_pages)
+            pages.add_metric([worker_id, "device", "cached"], stats.cached_pages)
+            pages.add_metric([worker_id, "device", "held"], stats.held_pages)
+            steps.add_metric([worker_id], stats.steps)
+            retractions.add_metric([worker_id], stats.retractions)
+        yield from (open_requests, queued, pages, steps, retractions)

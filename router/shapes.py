@@ -1,0 +1,122 @@
+"""The JSON of each endpoint's replies. Plain dicts, since a stream builds one for every token."""
+
+import math
+import time
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+from router.answer import Piece
+from router.job import Job
+from router.schema import AnyBody, ChatBody, CompletionBody
+from router.tokenizer import Tokenizer
+
+# OpenAI's logprob for "very unlikely". JSON has no infinity.
+_LOWEST_LOGPROB = -9999.0
+
+Json = dict[str, Any]
+
+
+class Shape(ABC):
+    schema: ClassVar[type[AnyBody]]
+    _id_prefix: ClassVar[str]
+    _reply_object: ClassVar[str]
+    _chunk_object: ClassVar[str]
+
+    def __init__(self, job: Job, model_name: str, tokenizer: Tokenizer) -> None:
+        self._stream = job.body.stream
+        self._with_token_ids = job.body.return_token_ids
+        self._with_logprobs = job.with_logprobs
+        self._tokenizer = tokenizer
+        self._head = {
+            "id": f"{self._id_prefix}-{job.submit.request_id}",
+            "object": self._chunk_object if self._stream else self._reply_object,
+            "created": int(time.time()),
+            "model": model_name,
+        }
+        if self._stream and job.body.stream_options.include_usage:
+            self._head["usage"] = None
+
+    def reply(self, piece: Piece) -> Json:
+        """A whole reply or a stream's chunk, without the summary."""
+        choice = {
+            "index": 0,
+            **self._content("".join(piece.texts)),
+            "logprobs": self._logprobs(piece) if self._with_logprobs else None,
+            "finish_reason": piece.finish_reason,
+        }
+        if self._with_token_ids:
+            choice["token_ids"] = piece.token_ids
+        return {**self._head, "choices": [choice]}
+
+    def usage_chunk(self, summary: Json) -> Json:
+        return {**self._head, "choices": [], **summary}
+
+    @abstractmethod
+    def _content(self, text: str) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, piece: Piece) -> Json: ...
+
+    def _token_name(self, token_id: int) -> str:
+        # Escapes, unlike replacement marks, keep different parts of characters apart.
+        return self._tokenizer.token_bytes(token_id).decode(errors="backslashreplace")
+
+
+class ChatShape(Shape):
+    schema = ChatBody
+    _id_prefix = "chatcmpl"
+    _reply_object = "chat.completion"
+    _chunk_object = "chat.completion.chunk"
+    _role_sent = False
+
+    def _content(self, text: str) -> Json:
+        if self._role_sent:
+            return {"delta": {"content": text}}
+        self._role_sent = True
+        return {"delta" if self._stream else "message": {"role": "assistant", "content": text}}
+
+    def _logprobs(self, piece: Piece) -> Json:
+        content = []
+        for token in piece.tokens:
+            top = list(map(self._entry, token.top_ids, token.top_logprobs))
+            content.append({**self._entry(token.id, token.logprob), "top_logprobs": top})
+        return {"content": content}
+
+    def _entry(self, token_id: int, logprob: float) -> Json:
+        return {
+            "token": self._token_name(token_id),
+            "logprob": _finite(logprob),
+            "bytes": list(self._tokenizer.token_bytes(token_id)),
+        }
+
+
+class CompletionShape(Shape):
+    schema = CompletionBody
+    _id_prefix = "cmpl"
+    _reply_object = _chunk_object = "text_completion"
+
+    def _content(self, text: str) -> Json:
+        return {"text": text}
+
+    def _logprobs(self, piece: Piece) -> Json:
+        top_logprobs = []
+        for token in piece.tokens:
+            # This endpoint lists the sampled token too, however unlikely it was.
+            ranked = [
+                *zip(token.top_ids, token.top_logprobs, strict=True),
+                (token.id, token.logprob),
+            ]
+            top: dict[str, float] = {}
+            for token_id, logprob in ranked:
+                top.setdefault(self._token_name(token_id), _finite(logprob))
+            top_logprobs.append(top)
+        return {
+            "tokens": [self._token_name(token.id) for token in piece.tokens],
+            "token_logprobs": [_finite(token.logprob) for token in piece.tokens],
+            "top_logprobs": top_logprobs,
+            "text_offset": piece.text_offsets,
+        }
+
+
+def _finite(logprob: float) -> float:
+    return logprob if math.isfinite(logprob) else _LOWEST_LOGPROB

@@ -1,0 +1,134 @@
+"""The model's tokeniser and chat template. Any thread may call any method."""
+
+import functools
+import inspect
+import json
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from router.errors import ApiError, too_long
+from wire.errors import StartupError
+
+# Text with more characters than this for each token of room is counted before it is encoded.
+_USUAL_CHARS_PER_TOKEN = 8
+_SLICE_CHARS = 16_384
+
+# The two ways in which a vocabulary spells part of a character.
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+_BYTE_OF_CHAR = {char: byte for byte, char in bytes_to_unicode().items()}
+
+
+class Tokenizer:
+    def __init__(self, folder: Path) -> None:
+        try:
+            self._hf: Any = AutoTokenizer.from_pretrained(
+                folder, local_files_only=True, trust_remote_code=False
+            )
+            self.backend: Any = self._hf.backend_tokenizer
+            self.end_token_ids = _end_token_ids(folder, self._hf.eos_token_id)
+        except Exception as error:  # the libraries raise many types, the bare one among them
+            cause = " ".join(str(error).split())
+            raise StartupError(f"No usable tokenizer in {folder}: {cause}") from error
+        added = self.backend.get_added_tokens_decoder()
+        vocab: dict[str, int] = self.backend.get_vocab()
+        plain = {piece: id_ for piece, id_ in vocab.items() if id_ not in added}
+        # Given a configuration alone, transformers builds a tokenizer of special tokens only.
+        if not plain:
+            raise StartupError(f"No usable tokenizer in {folder}: it holds no vocabulary")
+        # transformers switches these off on a first call, and the backend cannot be changed while
+        # another thread encodes.
+        self.backend.no_truncation()
+        self.backend.no_padding()
+
+        self.special_token_ids = frozenset(id_ for id_, token in added.items() if token.special)
+        # One ordinary token to decode others after, since a text's first token may lose its space.
+        self.lead_ids = sorted(
+            id_ for piece, id_ in plain.items() if piece.isascii() and piece.isalnum()
+        )[:1]
+        self._lead_chars = len(self.backend.decode(self.lead_ids))
+        self._longest_token_chars = max(map(len, vocab))
+        self._reserved_kwargs = set(inspect.signature(self._hf.apply_chat_template).parameters)
+        self.token_bytes = functools.cache(self._token_bytes)
+
+    def encode_text(self, text: str, room_tokens: int) -> list[int]:
+        self._refuse_huge(text, room_tokens, "prompt")
+        token_ids: list[int] = self._hf(text, verbose=False)["input_ids"]
+        return token_ids
+
+    def encode_chat(
+        self,
+        messages: Sequence[Mapping[str, str]],
+        template_kwargs: Mapping[str, Any],
+        room_tokens: int,
+    ) -> list[int]:
+        if not self._hf.chat_template:
+            raise ApiError(400, "This model has no chat template; use /v1/completions.", "messages")
+        if reserved := sorted(self._reserved_kwargs.intersection(template_kwargs)):
+            message = f"chat_template_kwargs cannot set {', '.join(reserved)}."
+            raise ApiError(400, message, "chat_template_kwargs")
+        apply = functools.partial(
+            self._hf.apply_chat_template, messages, add_generation_prompt=True, **template_kwargs
+        )
+        try:
+            text = apply(tokenize=False)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise ApiError(400, f"The chat template failed: {error}", "messages") from error
+        self._refuse_huge(text, room_tokens, "messages")
+        # Not an encoding of `text`: a model may ask that control tokens in messages stay text.
+        token_ids: list[int] = apply(return_dict=False, tokenizer_kwargs={"verbose": False})
+        return token_ids
+
+    def continuation(self, token_ids: Sequence[int]) -> str:
+        """The text of `token_ids` where other text precedes them."""
+        text: str = self.backend.decode([*self.lead_ids, *token_ids], skip_special_tokens=False)
+        return text[self._lead_chars :]
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        text = self.continuation([token_id])
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            piece = self.backend.id_to_token(token_id)
+            if match := _BYTE_PIECE.fullmatch(piece):
+                return bytes.fromhex(match[1])
+            if all(char in _BYTE_OF_CHAR for char in piece):
+                return bytes(_BYTE_OF_CHAR[char] for char in piece)
+        return text.encode()
+
+    def _refuse_huge(self, text: str, room_tokens: int, param: str) -> None:
+        if self._far_over(text, room_tokens):
+            raise too_long(
+                f"The prompt's {len(text)} characters are far more than fit the {room_tokens} "
+                "tokens that the model's context holds.",
+                param,
+            )
+
+    def _far_over(self, text: str, room_tokens: int) -> bool:
+        """Takes time in proportion to the room, however long the text is."""
+        if len(text) <= max(_SLICE_CHARS, _USUAL_CHARS_PER_TOKEN * room_tokens):
+            return False
+        if len(text) > self._longest_token_chars * room_tokens:
+            return True
+        tokens = 0
+        for start in range(0, len(text), _SLICE_CHARS):
+            # Unlike `encode`, the batch call lets go of the GIL.
+            (encoding,) = self.backend.encode_batch([text[start : start + _SLICE_CHARS]])
+            tokens += len(encoding)
+            # Each cut adds a few tokens, far fewer than this margin.
+            if tokens > 2 * room_tokens:
+                return True
+        return False
+
+
+def _end_token_ids(folder: Path, tokenizer_eos_id: int | None) -> frozenset[int]:
+    paths = (folder / "generation_config.json", folder / "config.json")
+    stated = [json.loads(path.read_bytes()).get("eos_token_id") for path in paths if path.exists()]
+    return frozenset(
+        int(token_id)
+        for ids in (*stated, tokenizer_eos_id)
+        for token_id in (ids if isinstance(ids, list) else [ids])
+        if token_id is not None
+    )

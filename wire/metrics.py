@@ -1,0 +1,19 @@
+"""The names of the series at /metrics. docs/api.md says what each one measures."""
+
+REQUESTS = "kvrelay_requests_total"
+PROMPT_TOKENS = "kvrelay_prompt_tokens_total"
+GENERATION_TOKENS = "kvrelay_generation_tokens_total"
+CACHED_TOKENS = "kvrelay_cached_tokens_total"
+RECOVERIES = "kvrelay_recoveries_total"
+TIME_TO_FIRST_TOKEN = "kvrelay_time_to_first_token_seconds"
+INTER_TOKEN_LATENCY = "kvrelay_inter_token_latency_seconds"
+
+# Labelled by worker.
+OPEN_REQUESTS = "kvrelay_open_requests"
+QUEUED_REQUESTS = "kvrelay_queued_requests"
+KV_PAGES = "kvrelay_kv_pages"
+STEPS = "kvrelay_steps_total"
+RETRACTIONS = "kvrelay_retractions_total"
+
+OUTCOMES = ("completed", "aborted", "rejected", "failed")
+TIERS = ("device", "host", "store")
