@@ -1,0 +1,52 @@
+from tests.router.rig import CHAT, TEXT, wait_for
+from wire import relay_pb2 as pb
+
+SERIES = {
+    "requests_total": 4,
+    "prompt_tokens_total": 1,
+    "generation_tokens_total": 1,
+    "cached_tokens_total": 3,
+    "recoveries_total": 1,
+    "time_to_first_token_seconds_count": 1,
+    "inter_token_latency_seconds_count": 1,
+    "open_requests": 2,
+    "queued_requests": 2,
+    "steps_total": 2,
+    "retractions_total": 2,
+}
+
+
+def test_every_series_starts_at_zero(rig):
+    assert {name: rig.series(name) for name in SERIES} == {
+        name: [0] * count for name, count in SERIES.items()
+    }
+
+
+def test_counters_equal_the_sums_of_usage(rig, reference):
+    rig.decode.script = reference.encode("one two three four")
+    rig.decode.report = {"device_cached_tokens": 1, "transferred_tokens": 9}
+    usages = [
+        rig.ask(path, stream, stop=stop)[1]["usage"]
+        for path in (CHAT, TEXT)
+        for stream in (False, True)
+        for stop in (None, "two")
+    ]
+    output_tokens = sum(usage["completion_tokens"] for usage in usages)
+    assert rig.metric("prompt_tokens_total") == sum(usage["prompt_tokens"] for usage in usages)
+    assert rig.metric("generation_tokens_total") == output_tokens == 4 * 5 + 4 * 2
+    assert rig.metric("cached_tokens_total", tier="device") == 8
+    assert rig.metric("requests_total", outcome="completed") == 8
+    assert rig.metric("time_to_first_token_seconds_count") == 8
+    assert rig.metric("inter_token_latency_seconds_count") == output_tokens - 8
+
+
+def test_a_workers_series_are_its_last_stats(rig):
+    pages = {"free_pages": 4, "cached_pages": 5, "held_pages": 6}
+    rig.decode.push(stats=pb.Stats(queued_requests={"running": 3}, **pages, steps=7, retractions=8))
+    wait_for(lambda: rig.metric("steps_total", worker="decode-0") == 7)
+    rig.create(TEXT)  # its updates carry no stats
+    assert rig.metric("queued_requests", worker="decode-0", queue="running") == 3
+    assert rig.metric("retractions_total", worker="decode-0") == 8
+    for state in ("free", "cached", "held"):
+        labels = {"worker": "decode-0", "tier": "device", "state": state}
+        assert rig.metric("kv_pages", **labels) == pages[f"{state}_pages"]
