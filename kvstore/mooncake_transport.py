@@ -1,0 +1,87 @@
+"""The hand-off between hosts, through the Mooncake transfer engine."""
+
+import ctypes
+import os
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+from kvstore.transport import Piece, TransferError, private_memory
+from wire.errors import StartupError
+
+# A wait that times out does not cancel its read, which may write its destination much later. So
+# the wait must never give up first: a read ends by completing, or when its stalled connection is
+# torn down.
+_TIMEOUTS = {
+    "MC_TCP_PROGRESS_TIMEOUT_SEC": "10",
+    "MC_TCP_STATUS_TIMEOUT_SEC": "10",
+    "MC_TRANSFER_TIMEOUT": str(7 * 24 * 3600),
+}
+# Mooncake has four connections to a peer, and reads queued behind them each stall in turn.
+_WINDOW_PIECES = 4
+# So that one long run of pages uses all four.
+_MOST_PIECE_BYTES = 2 << 20
+
+
+def import_engine() -> Any:
+    os.environ.update(_TIMEOUTS)
+    os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
+    try:
+        from mooncake.engine import TransferEngine
+    except ModuleNotFoundError as error:
+        raise StartupError(
+            "--transport mooncake needs Mooncake: install kvrelay with one of the extras "
+            "cpu, cuda12 or cuda13"
+        ) from error
+    except ImportError as error:
+        raise StartupError(
+            f"Mooncake lacks a system library ({error}); "
+            "on Debian or Ubuntu, install libibverbs1, libnuma1 and libcurl4"
+        ) from error
+    return TransferEngine
+
+
+class MooncakeTransport:
+    def __init__(self, pool_bytes: int, host: str) -> None:
+        self.memory = private_memory(pool_bytes)
+        self._base = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+        self._engine = import_engine()()
+        if self._engine.initialize(host, "P2PHANDSHAKE", "tcp", "") != 0:
+            raise StartupError(f"the Mooncake transfer engine did not start on {host}")
+        if self._engine.register_memory(self._base, pool_bytes) != 0:
+            raise StartupError(f"Mooncake could not register a pool of {pool_bytes} bytes")
+        self.endpoint = f"{host}:{self._engine.get_rpc_port()} {self._base}"
+        self._reachable: set[str] = set()
+        self._turns: dict[str, threading.Lock] = {}  # one window at a time for each peer
+
+    def read(self, endpoint: str, pieces: Sequence[Piece]) -> None:
+        peer, _, peer_base = endpoint.partition(" ")
+        # First contact with a frozen peer would block reads from every peer; a probe blocks only
+        # its caller.
+        if peer not in self._reachable and self._engine.send_probe(peer) == 0:
+            self._reachable.add(peer)
+        reads = [
+            (
+                self._base + local + done,
+                int(peer_base) + remote + done,
+                min(size - done, _MOST_PIECE_BYTES),
+            )
+            for remote, local, size in pieces
+            for done in range(0, size, _MOST_PIECE_BYTES)
+        ]
+        for start in range(0, len(reads), _WINDOW_PIECES):
+            with self._turns.setdefault(peer, threading.Lock()):
+                window = reads[start : start + _WINDOW_PIECES]
+                if peer not in self._reachable or not self._read_window(peer, window):
+                    self._reachable.discard(peer)  # so that those waiting their turn fail at once
+                    raise TransferError(f"Mooncake failed to read from {peer}")
+
+    def _read_window(self, peer: str, reads: Sequence[tuple[int, int, int]]) -> bool:
+        # One batch a piece, and every one awaited: a batch reports its first failure while its
+        # other pieces are still arriving.
+        batches = [
+            self._engine.batch_transfer_async_read(peer, [local], [remote], [size])
+            for local, remote, size in reads
+        ]
+        statuses = [self._engine.get_batch_transfer_status([batch]) for batch in batches if batch]
+        return statuses == [0] * len(reads)

@@ -1,0 +1,105 @@
+import random
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kvstore.mooncake_transport import MooncakeTransport
+from kvstore.shm_transport import ShmTransport
+from kvstore.transport import Piece, TransferError, pieces_of
+
+PAGE_BYTES = 4096
+PAGES = 3000  # more than Mooncake queues for one peer
+POOL_BYTES = PAGES * PAGE_BYTES
+CONTENT = random.Random(0).randbytes(POOL_BYTES)
+
+LENDER = """
+import random, sys
+from kvstore.mooncake_transport import MooncakeTransport
+from kvstore.shm_transport import ShmTransport
+kind, size = sys.argv[1], int(sys.argv[2])
+pool = ShmTransport(size, lends=True) if kind == "shm" else MooncakeTransport(size, "127.0.0.1")
+pool.memory[:] = random.Random(0).randbytes(size)
+print(pool.endpoint, flush=True)
+sys.stdin.read()
+"""
+
+
+@pytest.fixture(params=["shm", "mooncake"])
+def pair(request):
+    """A lender in another process, its endpoint, and a reader in this one."""
+    command = [sys.executable, "-c", LENDER, request.param, str(POOL_BYTES)]
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+    ) as peer:
+        if request.param == "shm":
+            reader = ShmTransport(POOL_BYTES, lends=False)
+        else:
+            reader = MooncakeTransport(POOL_BYTES, "127.0.0.1")
+        yield peer, peer.stdout.readline().strip(), reader
+        peer.kill()
+
+
+def page(memory, index):
+    return memory[index * PAGE_BYTES : (index + 1) * PAGE_BYTES]
+
+
+def test_only_pages_that_are_neighbours_in_both_pools_join():
+    pieces = pieces_of([4, 5, 6, 9, 10], [0, 1, 3, 4, 5], page_bytes=10)
+    assert pieces == [Piece(40, 0, 20), Piece(60, 30, 10), Piece(90, 40, 20)]
+
+
+def test_scattered_pages_arrive_and_no_other_is_touched(pair):
+    _, endpoint, reader = pair
+    remote = random.Random(1).sample(range(PAGES), 2500)
+    local = random.Random(2).sample(range(PAGES), 2500)
+    reader.read(endpoint, pieces_of(remote, local, PAGE_BYTES))
+    source = dict(zip(local, remote, strict=True))
+    for index in range(PAGES):
+        expected = page(CONTENT, source[index]) if index in source else bytes(PAGE_BYTES)
+        assert page(reader.memory, index) == expected
+
+
+def test_a_whole_pool_arrives_and_a_dead_peer_is_an_error(pair):
+    peer, endpoint, reader = pair
+    reader.read(endpoint, [Piece(0, 0, POOL_BYTES)])
+    assert reader.memory[:] == CONTENT
+    peer.kill()
+    peer.wait()
+    with pytest.raises(TransferError):
+        reader.read(endpoint, [Piece(0, 0, PAGE_BYTES)])
+
+
+def test_a_page_outside_the_peers_pool_is_an_error(pair):
+    _, endpoint, reader = pair
+    with pytest.raises(TransferError):
+        reader.read(endpoint, [Piece(POOL_BYTES, 0, PAGE_BYTES)])
+
+
+def test_a_reused_descriptor_is_not_taken_for_the_old_pool():
+    old, new = (ShmTransport(PAGE_BYTES, lends=True) for _ in range(2))
+    stale = f"{new.endpoint.split()[0]} {old.endpoint.split()[1]}"
+    with pytest.raises(TransferError, match="no longer"):
+        ShmTransport(PAGE_BYTES, lends=False).read(stale, [Piece(0, 0, PAGE_BYTES)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("pair", ["mooncake"], indirect=True)
+def test_no_byte_arrives_after_a_read_from_a_frozen_peer_has_failed(pair):
+    peer, endpoint, reader = pair
+    reader.read(endpoint, [Piece(0, 0, PAGE_BYTES)])
+    peer.send_signal(signal.SIGSTOP)
+    every_other = range(0, 200, 2)
+    pieces = pieces_of(every_other, every_other, PAGE_BYTES)
+    with ThreadPoolExecutor() as threads:
+        reads = [threads.submit(reader.read, endpoint, pieces) for _ in range(4)]
+    assert all(isinstance(read.exception(), TransferError) for read in reads)
+    reader.memory[:] = bytes(POOL_BYTES)
+    peer.send_signal(signal.SIGCONT)
+    time.sleep(2)
+    assert not any(reader.memory[:])
+    reader.read(endpoint, [Piece(0, 0, PAGE_BYTES)])
+    assert page(reader.memory, 0) == page(CONTENT, 0)

@@ -1,0 +1,46 @@
+import re
+from pathlib import Path
+
+from wire import relay_pb2 as pb
+from wire.keys import chain_seed, page_keys, root_key, split_keys
+
+SEED = chain_seed("weights", "config", "bfloat16", 4)
+ROOT = root_key(SEED, "")
+
+
+def test_only_whole_pages_have_keys_and_a_chain_can_be_continued():
+    keys = page_keys(ROOT, range(11), 4)
+    assert len(keys) == 2
+    assert page_keys(keys[0], range(4, 8), 4) == keys[1:]
+    assert split_keys(b"".join(keys)) == keys
+
+
+def test_a_key_depends_on_every_earlier_token():
+    first, second = (page_keys(ROOT, [start, *range(7)], 4) for start in (0, 1))
+    assert not set(first) & set(second)
+
+
+def test_a_key_depends_on_each_part_of_the_identity():
+    roots = [
+        ROOT,
+        root_key(SEED, "tenant"),
+        root_key(chain_seed("other", "config", "bfloat16", 4), ""),
+        root_key(chain_seed("weights", "other", "bfloat16", 4), ""),
+        root_key(chain_seed("weights", "config", "float16", 4), ""),
+        root_key(chain_seed("weights", "config", "bfloat16", 8), ""),
+        root_key(chain_seed("weightsc", "onfig", "bfloat16", 4), ""),
+    ]
+    assert len({page_keys(root, range(4), 4)[0] for root in roots}) == len(roots)
+
+
+def test_the_generated_code_has_the_fields_of_the_proto_file():
+    source = (Path(pb.__file__).parent / "relay.proto").read_text()
+    written = {
+        name: {(field, int(number)) for field, number in re.findall(r"(\w+) = (\d+);", body)}
+        for name, body in re.findall(r"^message (\w+) \{(.*?)^\}", source, re.M | re.S)
+    }
+    generated = {
+        name: {(field.name, field.number) for field in message.fields}
+        for name, message in pb.DESCRIPTOR.message_types_by_name.items()
+    }
+    assert written == generated, "run `make proto`"
