@@ -43,6 +43,9 @@ class Settings:
     max_running_requests: int = _setting(
         256, "Most requests that a decode worker holds room for at once.", ge=1
     )
+    threads: int | None = _setting(
+        None, "CPU threads of each worker. Default: one per core.", ge=1, le=1024
+    )
     transport: Literal["auto", "shm", "mooncake"] = _setting(
         "auto", "How KV pages go from prefill to decode. auto is shm on one host."
     )

@@ -1,0 +1,89 @@
+"""Pulls one prompt's pages from a prefill worker."""
+
+import asyncio
+import time
+from typing import NamedTuple
+
+import grpc
+
+from decode.scheduler import Pull
+from kvstore.layout import PageLayout
+from kvstore.transport import TransferError, Transport, pieces_of
+from wire import relay_pb2 as pb
+from wire import rpc
+
+
+class Delivery(NamedTuple):
+    first_token: pb.Token
+    report: pb.PromptReport
+
+
+class Handoff:
+    """Create it on any thread; call its methods on the event loop."""
+
+    def __init__(
+        self, pull: Pull, chain_seed: bytes, transport: Transport, layout: PageLayout
+    ) -> None:
+        self._pull = pull
+        self._chain_seed = chain_seed
+        self._transport = transport
+        self._layout = layout
+        self._call: grpc.aio.StreamStreamCall[pb.Pull, pb.Offer] | None = None
+        self.cancelled = False
+
+    def cancel(self) -> None:
+        """Ends the call, but never `run`'s task: that must outlast any read still under way."""
+        self.cancelled = True
+        if self._call is not None:
+            self._call.cancel()
+
+    async def run(self, channel: grpc.aio.Channel) -> Delivery:
+        """Returns once the pages are confirmed. However it ends, nothing writes to them after."""
+        if self.cancelled:
+            raise TransferError("cancelled")
+        self._call = call = rpc.HANDOFF.call(channel)
+        try:
+            return await self._receive(call)
+        except grpc.aio.AioRpcError as error:
+            raise TransferError(f"{error.code().name}: {error.details()}") from error
+        except asyncio.InvalidStateError as error:  # a write to a call that has just ended
+            raise TransferError("the call ended early") from error
+        except asyncio.CancelledError as error:
+            if not self.cancelled:
+                raise
+            raise TransferError("cancelled") from error
+        finally:
+            call.cancel()
+
+    async def _receive(self, call: "grpc.aio.StreamStreamCall[pb.Pull, pb.Offer]") -> Delivery:
+        request, first_page, unfilled = self._pull
+        await call.write(
+            pb.Pull(request_id=request.id, chain_seed=self._chain_seed, first_page=first_page)
+        )
+        while True:
+            offer = await _next_offer(call)
+            offered_s = time.monotonic()
+            pages, unfilled = unfilled[: len(offer.pages)], unfilled[len(offer.pages) :]
+            last = offer.HasField("first_token")
+            if len(pages) < len(offer.pages) or (last and unfilled):
+                raise TransferError("the offered pages do not add up to the prompt")
+            if pages:
+                pieces = pieces_of(offer.pages, pages, self._layout.page_bytes)
+                await asyncio.to_thread(self._transport.read, offer.endpoint, pieces)
+            if last:
+                break
+        # The pages may have been reused while we read them, unless the lease still stands now.
+        await call.write(pb.Pull())
+        if not (await _next_offer(call)).confirmed:
+            raise TransferError("the lease was not confirmed")
+        report = offer.report
+        report.transferred_tokens = request.prompt_tokens - first_page * self._layout.page_size
+        report.transfer_s = time.monotonic() - offered_s
+        return Delivery(offer.first_token, report)
+
+
+async def _next_offer(call: "grpc.aio.StreamStreamCall[pb.Pull, pb.Offer]") -> pb.Offer:
+    offer = await call.read()
+    if not isinstance(offer, pb.Offer):
+        raise TransferError("the prefill worker revoked the lease")
+    return offer

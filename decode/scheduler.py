@@ -1,0 +1,133 @@
+"""The decode scheduler: reservation, transfer, running, and retraction."""
+
+from typing import NamedTuple
+
+from engine.scheduler import RUNNING, Refusal, Request, Scheduler, Span
+from kvstore.full_attention import FULL
+from kvstore.tree import RadixTree
+from wire.keys import pages_for
+
+RESERVATION = "reservation"  # waiting for pages; retracted requests come back here
+TRANSFER = "transfer"  # has pages, and a pull is filling them
+
+# Admission leaves room for this much more output from every admitted request. Reserving all of
+# max_tokens would idle most of the pool, and reserving none would retract at every page.
+HEADROOM_TOKENS = 128
+
+
+class Pull(NamedTuple):
+    """Fill `pages` with the prompt from `first_page` on, then call `transfer_ended`, always."""
+
+    request: Request
+    first_page: int
+    pages: list[int]
+
+
+class DecodeScheduler(Scheduler):
+    """The oldest request is never retracted and fits the pool alone, so every request ends."""
+
+    QUEUES = (RESERVATION, TRANSFER, RUNNING)
+
+    def __init__(
+        self, tree: RadixTree, page_size: int, chunk_tokens: int, max_running_requests: int
+    ) -> None:
+        super().__init__(tree, page_size, chunk_tokens)
+        self._max_running_requests = max_running_requests
+        self._expected: set[Request] = set()  # unreserved, and a prefill worker has the prompt
+        self._pulls: list[Pull] = []
+
+    def expect_handoff(self, request: Request) -> None:
+        """Call it straight after `add`. Without it, the prompt is computed here."""
+        self._expected.add(request)
+
+    def cancel_handoff(self, request: Request) -> None:
+        """If no pull has begun, none will. One that has begun must still be ended."""
+        self._expected.discard(request)
+
+    def plan(self) -> list[Span]:
+        if not self._grow_running():
+            return []
+        self._reserve()
+        return self._spans(self._running_by_age())
+
+    def take_pulls(self) -> list[Pull]:
+        pulls, self._pulls = self._pulls, []
+        return pulls
+
+    def transfer_ended(self, request: Request, *, confirmed: bool) -> None:
+        """No more bytes can arrive. Unless they were `confirmed`, none of them is trusted."""
+        if request.queue is None:
+            self._drop_claim(request)
+        elif confirmed:
+            request.computed_tokens = request.prompt_tokens
+            self._commit(request)
+            self._move(request, RUNNING)
+        else:
+            self._requeue(request)
+
+    def release(self, request: Request) -> None:
+        self._expected.discard(request)
+        if request.queue == TRANSFER:
+            # A read cannot be recalled, so its destination is quarantined until `transfer_ended`.
+            self._move(request, None)
+        else:
+            super().release(request)
+
+    def _check_fits(self, request: Request) -> None:
+        if request.prompt_tokens + request.max_tokens > self.pool_tokens:
+            raise Refusal(
+                f"The prompt's {request.prompt_tokens} tokens and max_tokens of "
+                f"{request.max_tokens} exceed the decode worker's pool of {self.pool_tokens}."
+            )
+
+    def _running_by_age(self) -> list[Request]:
+        return sorted(self.queues[RUNNING].values(), key=lambda request: request.arrival)
+
+    def _grow_running(self) -> bool:
+        """Finds a page for each request's newest token, retracting the youngest if it must.
+
+        Returns False if even the oldest has none. Then pulls hold the rest, and those always end.
+        """
+        running = self._running_by_age()
+        for request in running:  # shrinks from its end
+            total_pages = pages_for(request.total_tokens, self.page_size)
+            while request.claim is not None and not self.tree.grow(request.claim, total_pages):
+                if len(running) == 1:
+                    return False
+                self.retractions += 1
+                self._requeue(running.pop())
+        return True
+
+    def _requeue(self, request: Request) -> None:
+        """Takes the request's pages. It will compute whatever the cache has lost by its turn."""
+        self._drop_claim(request)
+        self._move(request, RESERVATION)
+        by_age = sorted(self.queues[RESERVATION].items(), key=lambda item: item[1].arrival)
+        self.queues[RESERVATION] = dict(by_age)
+
+    def _reserve(self) -> None:
+        queue = self.queues[RESERVATION]
+        if not queue:
+            return
+        admitted = [*self.queues[TRANSFER].values(), *self.queues[RUNNING].values()]
+        spare_pages = sum(map(self._headroom_pages, admitted))
+        for _ in range(min(len(queue), self._max_running_requests - len(admitted))):
+            request = next(iter(queue.values()))
+            spare_pages += self._headroom_pages(request)
+            admit = self._start_pull if request in self._expected else self._admit
+            if not admit(request, spare_pages):
+                return
+
+    def _start_pull(self, request: Request, spare_pages: int) -> bool:
+        if not self._claim(request, request.prompt_tokens, spare_pages):
+            return False
+        self._expected.remove(request)
+        self._move(request, TRANSFER)
+        first_page = request.computed_tokens // self.page_size
+        self._pulls.append(Pull(request, first_page, request.tables[FULL][first_page:]))
+        return True
+
+    def _headroom_pages(self, request: Request) -> int:
+        more_tokens = min(HEADROOM_TOKENS, request.max_tokens - request.output_tokens)
+        now_pages = pages_for(request.total_tokens, self.page_size)
+        return pages_for(request.total_tokens + more_tokens, self.page_size) - now_pages

@@ -1,0 +1,107 @@
+"""The decode worker: pulls or computes a prompt's pages, and streams the answer."""
+
+import asyncio
+import logging
+
+import grpc
+
+from decode.handoff import Delivery, Handoff
+from decode.scheduler import RESERVATION, DecodeScheduler
+from engine.job import Job
+from engine.routers import RouterLink
+from engine.runner import Runner
+from engine.scheduler import RUNNING
+from engine.worker import Worker
+from kvstore.transport import TransferError, Transport
+from wire import relay_pb2 as pb
+from wire import rpc
+
+_log = logging.getLogger(__name__)
+
+
+class DecodeWorker(Worker[DecodeScheduler]):
+    def __init__(
+        self, scheduler: DecodeScheduler, runner: Runner, transport: Transport, max_model_len: int
+    ) -> None:
+        super().__init__(scheduler, runner, transport, max_model_len)
+        self._handoffs: dict[Job, Handoff] = {}  # the step thread's
+        self._channels: dict[str, grpc.aio.Channel] = {}  # the event loop's, by prefill address
+
+    # ---- On the event loop
+
+    async def _pull(self, job: Job, handoff: Handoff) -> None:
+        address = job.prefill_address
+        delivery = None
+        try:
+            if address not in self._channels:
+                self._channels[address] = rpc.open_channel(address)
+            delivery = await handoff.run(self._channels[address])
+        except TransferError as error:
+            if not handoff.cancelled:
+                self.post(self._warn, job, error)
+        except Exception:
+            _log.exception("the hand-off from %s raised", address)
+        finally:
+            self.post(self._pull_ended, job, delivery)
+
+    # ---- On the step thread
+
+    def _obey(self, link: RouterLink, command: pb.Command) -> None:
+        super()._obey(link, command)
+        for request_id in command.prefill_lost:
+            if job := self._jobs.get(request_id):
+                self._cancel_handoff(job)
+
+    def _added(self, job: Job) -> None:
+        if job.prefill_address:
+            self.scheduler.expect_handoff(job.request)
+
+    def _start_io(self) -> None:
+        for pull in self.scheduler.take_pulls():
+            job = self._jobs[pull.request.id]
+            handoff = Handoff(pull, self._info.chain_seed, self._transport, self._runner.layout)
+            self._handoffs[job] = handoff
+            asyncio.run_coroutine_threadsafe(self._pull(job, handoff), self._loop)
+
+    def _warn(self, job: Job, error: TransferError) -> None:
+        # An abort reaches both workers, so a released request's hand-off fails as a rule.
+        if job.request.queue is not None:
+            _log.warning(
+                "the hand-off from %s failed (%s); computing the prompt here",
+                job.prefill_address,
+                error,
+            )
+
+    def _pull_ended(self, job: Job, delivery: Delivery | None) -> None:
+        del self._handoffs[job]
+        self.scheduler.transfer_ended(job.request, confirmed=delivery is not None)
+        if delivery is not None and job.request.queue == RUNNING:
+            self._emit(job, delivery.first_token, delivery.report)
+
+    def _sampled(self, job: Job, token: pb.Token) -> None:
+        request = job.request
+        report = None
+        if request.output_tokens == 0:
+            report = pb.PromptReport(
+                device_cached_tokens=request.cached_tokens,
+                waiting_s=self.scheduler.time_in_s(request, RESERVATION),
+                prefill_s=self.scheduler.time_in_s(request, RUNNING),
+            )
+        self._emit(job, token, report)
+
+    def _emit(self, job: Job, token: pb.Token, report: pb.PromptReport | None) -> None:
+        finish = job.append(token.id)
+        job.link.outputs.append(
+            pb.Output(request_id=job.request.id, tokens=[token], report=report, finish=finish)
+        )
+        if finish != pb.UNFINISHED:
+            self._release(job)
+
+    def _release(self, job: Job) -> None:
+        self._cancel_handoff(job)
+        super()._release(job)
+
+    def _cancel_handoff(self, job: Job) -> None:
+        self.scheduler.cancel_handoff(job.request)
+        if handoff := self._handoffs.get(job):
+            self._loop.call_soon_threadsafe(handoff.cancel)

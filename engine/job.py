@@ -1,0 +1,56 @@
+"""What a worker knows of a request beyond the scheduler's counts: its tokens and its client."""
+
+from engine.batch import Row
+from engine.routers import RouterLink
+from engine.scheduler import Request, Span
+from kvstore.full_attention import FULL
+from wire import relay_pb2 as pb
+from wire.keys import page_keys, root_key
+from wire.sampling import Sampling, Token
+
+
+class Job:
+    def __init__(self, submit: pb.Submit, link: RouterLink, info: pb.WorkerInfo) -> None:
+        self.link = link
+        self.prefill_address = submit.prefill_address
+        self._token_ids = list(submit.prompt)
+        self._stop_token_ids = frozenset(submit.stop_token_ids)
+        self._page_size = info.page_size
+        self._root_key = root_key(info.chain_seed, submit.cache_salt)
+        asked = submit.sampling
+        self._sampling = Sampling(
+            temperature=asked.temperature,
+            top_k=asked.top_k,
+            top_p=asked.top_p,
+            min_p=asked.min_p,
+            seed=asked.seed,
+            top_logprobs=asked.top_logprobs if asked.HasField("top_logprobs") else None,
+        )
+        keys = page_keys(self._root_key, self._token_ids, self._page_size)
+        self.request = Request(submit.request_id, len(self._token_ids), submit.max_tokens, keys)
+
+    def row(self, span: Span) -> Row:
+        return Row(
+            self._token_ids[span.start_token : span.end_token],
+            span.start_token,
+            self.request.tables[FULL],
+            self._sampling if span.samples else None,
+        )
+
+    def append(self, token_id: int) -> pb.Finish:
+        """Adds a sampled token, and applies the stop rules, whichever worker sampled it."""
+        request = self.request
+        self._token_ids.append(token_id)
+        request.output_tokens += 1
+        if request.total_tokens % self._page_size == 0:
+            parent = request.keys[-1] if request.keys else self._root_key
+            request.keys += page_keys(parent, self._token_ids[-self._page_size :], self._page_size)
+        if token_id in self._stop_token_ids:
+            return pb.STOP
+        return pb.LENGTH if request.output_tokens >= request.max_tokens else pb.UNFINISHED
+
+
+def token_message(token: Token) -> pb.Token:
+    return pb.Token(
+        id=token.id, logprob=token.logprob, top_ids=token.top_ids, top_logprobs=token.top_logprobs
+    )

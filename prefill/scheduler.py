@@ -1,0 +1,77 @@
+"""The prefill scheduler: bootstrap, waiting, running, in flight."""
+
+from typing import NamedTuple
+
+from engine.scheduler import RUNNING, Refusal, Request, Scheduler, Span
+from kvstore.full_attention import FULL
+from kvstore.tree import RadixTree
+from wire.keys import pages_for
+
+BOOTSTRAP = "bootstrap"  # decode has not reserved room yet; holds no pages
+WAITING = "waiting"  # for pages here
+IN_FLIGHT = "in_flight"  # computed; holds its pages until decode has read them
+
+
+class Offer(NamedTuple):
+    """The next pages that decode may read. They stay put until the request is released."""
+
+    request: Request
+    pages: list[int]
+    last: bool
+
+
+class PrefillScheduler(Scheduler):
+    """Only a request with room on its decode worker gets pages here, so waits cannot cycle."""
+
+    QUEUES = (BOOTSTRAP, WAITING, RUNNING, IN_FLIGHT)
+
+    def __init__(self, tree: RadixTree, page_size: int, chunk_tokens: int) -> None:
+        super().__init__(tree, page_size, chunk_tokens)
+        # The first page that decode lacks, for each reserved request with an offer still to come.
+        self._next_page: dict[Request, int] = {}
+
+    def reserved(self, request: Request, first_page: int) -> None:
+        """Decode has room for the request, and holds its pages before `first_page`."""
+        self._next_page[request] = first_page
+        self._move(request, WAITING)
+
+    def plan(self) -> list[Span]:
+        waiting = self.queues[WAITING]
+        while waiting and self._admit(next(iter(waiting.values()))):
+            pass
+        return self._spans(list(self.queues[RUNNING].values()))
+
+    def record(self, span: Span) -> None:
+        super().record(span)
+        if span.samples:
+            self._move(span.request, IN_FLIGHT)
+
+    def take_offers(self) -> list[Offer]:
+        """What became readable since the last call: cached pages at once, then chunk by chunk."""
+        offers = []
+        for request in (*self.queues[RUNNING].values(), *self.queues[IN_FLIGHT].values()):
+            start_page = self._next_page.get(request)
+            if start_page is None:
+                continue
+            end_page = request.computed_tokens // self.page_size
+            if request.queue == IN_FLIGHT:
+                end_page = pages_for(request.prompt_tokens, self.page_size)
+                del self._next_page[request]
+            elif end_page > start_page:
+                self._next_page[request] = end_page
+            else:
+                continue
+            pages = request.tables[FULL][start_page:end_page]
+            offers.append(Offer(request, pages, last=request.queue == IN_FLIGHT))
+        return offers
+
+    def release(self, request: Request) -> None:
+        self._next_page.pop(request, None)
+        super().release(request)
+
+    def _check_fits(self, request: Request) -> None:
+        if request.prompt_tokens > self.pool_tokens:
+            raise Refusal(
+                f"The prompt has {request.prompt_tokens} tokens, "
+                f"and the prefill worker's pool holds {self.pool_tokens}."
+            )

@@ -1,0 +1,116 @@
+"""The prefill worker: computes prompts, and lends their pages under a lease."""
+
+import asyncio
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+
+from engine.job import Job
+from engine.runner import Runner
+from engine.scheduler import RUNNING
+from engine.worker import Worker
+from kvstore.transport import Transport
+from prefill.scheduler import BOOTSTRAP, WAITING, PrefillScheduler
+from wire import relay_pb2 as pb
+from wire import rpc
+
+
+@dataclass(eq=False)
+class Lease:
+    """A decode worker's open Handoff call."""
+
+    request_id: str
+    first_page: int
+    offers: asyncio.Queue[pb.Offer | None] = field(default_factory=asyncio.Queue)  # None: revoked
+    first_token: pb.Token | None = None
+    # The step thread sets it before it frees the pages. The event loop reads it, so that a
+    # confirmation does not wait for a long step.
+    revoked: bool = False
+
+
+class PrefillWorker(Worker[PrefillScheduler]):
+    def __init__(
+        self, scheduler: PrefillScheduler, runner: Runner, transport: Transport, max_model_len: int
+    ) -> None:
+        super().__init__(scheduler, runner, transport, max_model_len)
+        # A lease may arrive before its request does, since they come by different connections.
+        self._leases: dict[str, Lease] = {}
+
+    # ---- On the event loop
+
+    def _add_services(self, server: grpc.aio.Server) -> None:
+        super()._add_services(server)
+        rpc.HANDOFF.serve(server, self._handoff)
+
+    async def _handoff(self, _: object, context: Any) -> None:
+        pull = await context.read()
+        if not isinstance(pull, pb.Pull):
+            return
+        if pull.chain_seed != self._info.chain_seed:
+            await context.abort(
+                grpc.StatusCode.FAILED_PRECONDITION, "the weights, dtype or page size differ"
+            )
+        lease = Lease(pull.request_id, pull.first_page)
+        self.post(self._open_lease, lease)
+        try:
+            while (offer := await lease.offers.get()) is not None:
+                await context.write(offer)
+                if offer.HasField("first_token"):
+                    if isinstance(await context.read(), pb.Pull) and not lease.revoked:
+                        await context.write(pb.Offer(confirmed=True))
+                    return
+        finally:
+            self.post(self._close_lease, lease)
+
+    # ---- On the step thread
+
+    def _open_lease(self, lease: Lease) -> None:
+        if self._leases.setdefault(lease.request_id, lease) is not lease:
+            self._revoke(lease)
+        elif job := self._jobs.get(lease.request_id):
+            self.scheduler.reserved(job.request, lease.first_page)
+
+    def _added(self, job: Job) -> None:
+        if lease := self._leases.get(job.request.id):
+            self.scheduler.reserved(job.request, lease.first_page)
+
+    def _sampled(self, job: Job, token: pb.Token) -> None:
+        self._leases[job.request.id].first_token = token
+
+    def _start_io(self) -> None:
+        for request, pages, last in self.scheduler.take_offers():
+            lease = self._leases[request.id]
+            report = None
+            if last:
+                report = pb.PromptReport(
+                    handed_off=True,
+                    device_cached_tokens=request.cached_tokens,
+                    bootstrap_s=self.scheduler.time_in_s(request, BOOTSTRAP),
+                    waiting_s=self.scheduler.time_in_s(request, WAITING),
+                    prefill_s=self.scheduler.time_in_s(request, RUNNING),
+                )
+            offer = pb.Offer(
+                endpoint=self._transport.endpoint,
+                pages=pages,
+                first_token=lease.first_token,
+                report=report,
+            )
+            self._send(lease.offers, offer)
+
+    def _close_lease(self, lease: Lease) -> None:
+        if lease.revoked:
+            return
+        del self._leases[lease.request_id]
+        if job := self._jobs.get(lease.request_id):
+            job.link.outputs.append(pb.Output(request_id=lease.request_id, finish=pb.HANDED_OFF))
+            self._release(job)
+
+    def _release(self, job: Job) -> None:
+        if lease := self._leases.pop(job.request.id, None):
+            self._revoke(lease)
+        super()._release(job)
+
+    def _revoke(self, lease: Lease) -> None:
+        lease.revoked = True
+        self._send(lease.offers, None)

@@ -1,0 +1,146 @@
+"""Both schedulers under random orders of steps, reads, aborts and failures.
+
+A pool here records which prefix each slot was computed for, so any read of a wrong, stale or
+unfilled slot fails at once.
+"""
+
+import random
+from collections import Counter, deque
+
+import pytest
+
+from decode import scheduler as decode
+from kvstore.full_attention import FULL
+from tests.scheduling import PAGE, add, decode_scheduler, prefill_scheduler
+from wire.keys import page_keys
+
+
+class World:
+    def __init__(self, seed):
+        self.random = rng = random.Random(seed)
+        self.prefill = prefill_scheduler(rng.randint(6, 14), rng.randint(1, 12))
+        self.decode = decode_scheduler(rng.randint(11, 24), rng.randint(1, 12), rng.randint(2, 8))
+        self.pools = {self.prefill: {}, self.decode: {}}
+        self.tokens = {}
+        self.at_prefill = {}
+        self.at_decode = {}
+        self.pulls = {}  # id: (request, pages still to fill, offers not yet read)
+        self.seen = Counter()
+
+    def submit(self):
+        rng, name = self.random, str(len(self.tokens))
+        prompt = [rng.randrange(2)] * rng.randint(1, 14) + rng.choices([0, 1], k=rng.randint(0, 10))
+        self.tokens[name] = prompt
+        self.at_decode[name] = add(self.decode, name, prompt, rng.randint(1, 20))
+        if rng.random() < 0.8:
+            self.at_prefill[name] = add(self.prefill, name, prompt)
+            self.decode.expect_handoff(self.at_decode[name])
+
+    def compute(self, scheduler, span):
+        pool, table = self.pools[scheduler], span.request.tables[FULL]
+        tokens = self.tokens[span.request.id]
+        for position in range(span.end_token):
+            slot = (table[position // PAGE], position % PAGE)
+            if position >= span.start_token:
+                pool[slot] = tokens[: position + 1]
+            assert pool[slot] == tokens[: position + 1]
+        scheduler.record(span)
+
+    def step_prefill(self):
+        spans = self.prefill.plan()
+        for request, pages, last in self.prefill.take_offers():
+            self.pulls[request.id][2].append((pages, last))
+        for span in spans:
+            self.compute(self.prefill, span)
+
+    def step_decode(self):
+        spans = self.decode.plan()
+        for request, first_page, pages in self.decode.take_pulls():
+            self.pulls[request.id] = (request, deque(pages), deque())
+            self.seen["partial pulls"] += first_page > 0
+            if request.id in self.at_prefill:
+                self.prefill.reserved(self.at_prefill[request.id], first_page)
+        for span in spans:
+            self.compute(self.decode, span)
+            if span.samples:
+                self.emit(span.request)
+
+    def emit(self, request):
+        tokens = self.tokens[request.id]
+        tokens.append(sum(tokens) % 2)
+        request.output_tokens += 1
+        request.keys = page_keys(b"", tokens, PAGE)
+        if request.output_tokens == request.max_tokens:
+            self.seen["finished"] += 1
+            self.end(request.id)
+
+    def read(self):
+        """Reads go on after either side has let go, as real ones do."""
+        if not self.pulls:
+            return
+        name = self.random.choice(list(self.pulls))
+        request, unfilled, offers = self.pulls[name]
+        if offers:
+            pages, last = offers.popleft()
+            for remote in pages:
+                local = unfilled.popleft()
+                for offset in range(PAGE):
+                    content = self.pools[self.prefill].get((remote, offset))
+                    self.pools[self.decode][local, offset] = content
+            if not last:
+                return
+            assert not unfilled
+        elif name in self.at_prefill:
+            return
+        confirmed = name in self.at_prefill
+        self.seen["confirmed" if confirmed else "unconfirmed"] += 1
+        del self.pulls[name]
+        self.release_at_prefill(name)
+        self.decode.transfer_ended(request, confirmed=confirmed)
+        if confirmed:
+            self.emit(request)
+
+    def release_at_prefill(self, name):
+        if name in self.at_prefill:
+            self.prefill.release(self.at_prefill.pop(name))
+
+    def end(self, name):
+        self.release_at_prefill(name)
+        self.decode.release(self.at_decode.pop(name))
+
+    def fault(self):
+        if self.at_decode:
+            name = self.random.choice(list(self.at_decode))
+            if self.random.random() < 0.5:
+                self.seen[f"aborted in {self.at_decode[name].queue}"] += 1
+                self.end(name)
+            else:
+                self.release_at_prefill(name)
+
+    def run(self):
+        work = [self.step_prefill, self.step_decode, self.read]
+        for event in self.random.choices(
+            [*work, self.submit, self.fault], [6, 8, 6, 1, 0.6], k=250
+        ):
+            event()
+            self.prefill.tree.check()
+            self.decode.tree.check()
+        for _ in range(5000):
+            if not self.at_decode and not self.pulls:
+                break
+            self.random.choice(work)()
+        else:
+            pytest.fail("some request never ended")
+        for scheduler in self.pools:
+            scheduler.tree.check()
+            assert scheduler.tree.page_counts().held == 0
+            assert not any(scheduler.queues.values())
+        return self.seen + Counter(retractions=self.decode.retractions)
+
+
+def test_every_request_reads_its_own_kv_and_every_page_comes_back(monkeypatch):
+    monkeypatch.setattr(decode, "HEADROOM_TOKENS", 2)
+    seen = sum((World(seed).run() for seed in range(150)), Counter())
+    aborts = [f"aborted in {queue}" for queue in decode.DecodeScheduler.QUEUES]
+    for event in ("finished", "confirmed", "unconfirmed", "partial pulls", "retractions", *aborts):
+        assert seen[event] >= 20, f"the seeds hardly reach {event}: {seen}"

@@ -1,0 +1,91 @@
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from engine.kernels.plain import PlainKernels
+from engine.models.config import read_config
+from engine.runner import Runner
+from wire.errors import StartupError
+
+
+@pytest.fixture
+def folder(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return shutil.copytree(tiny_model("llama3"), tmp_path / "model")
+
+
+def edit_config(folder, **changes):
+    file = folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+
+
+def edit_first_shard(folder, edit):
+    shard = min(folder.glob("*.safetensors"))
+    tensors = {name: tensor.clone() for name, tensor in load_file(shard).items()}
+    edit(tensors)
+    before = shard.stat()
+    save_file(tensors, shard, metadata={"format": "pt"})
+    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def load(folder, dtype="auto", page_size=16):
+    return Runner(folder, PlainKernels(), dtype, page_size)
+
+
+MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+QWEN2 = {"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*Qwen3"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        (MISTRAL | {"sliding_window": 64}, "sliding_window 64"),
+        (QWEN2 | {"use_sliding_window": True, "max_window_layers": 1}, "sliding_window"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "rope_type 'dynamic'"),
+        ({"hidden_size": "wide"}, "cannot read.*hidden_size"),
+        ({"intermediate_size": 96}, r"gate_proj.weight has shape \(88, 64\)"),
+        ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
+        ({"num_hidden_layers": 1}, "does not use, such as model.layers.1"),
+    ],
+)
+def test_what_cannot_be_computed_is_refused_by_name(folder, changes, cause):
+    edit_config(folder, **changes)
+    with pytest.raises(StartupError, match=cause):
+        load(folder)
+
+
+@pytest.mark.parametrize("damage", [os.unlink, lambda shard: os.truncate(shard, 500)])
+def test_a_missing_or_cut_shard_is_refused(folder, damage):
+    assert len(list(folder.glob("*.safetensors"))) > 1
+    damage(max(folder.glob("*.safetensors")))
+    with pytest.raises(StartupError, match="cannot read safetensors weights"):
+        load(folder)
+
+
+def test_rope_scaling_as_published_checkpoints_spell_it(folder):
+    expected = read_config(folder).rope_frequencies
+    config = json.loads((folder / "config.json").read_text())
+    scaling = config.pop("rope_parameters")
+    config |= {"rope_theta": scaling.pop("rope_theta"), "rope_scaling": scaling}
+    (folder / "config.json").write_text(json.dumps(config))
+    assert read_config(folder).rope_frequencies == expected
+
+
+def test_the_chain_seed_follows_the_content_and_not_the_name(folder, tiny_model):
+    seeds = [load(folder).chain_seed]
+    assert load(tiny_model("llama3")).chain_seed == seeds[0]
+    seeds += [load(folder, dtype).chain_seed for dtype in ("bfloat16", "float16")]
+    seeds.append(load(folder, page_size=8).chain_seed)
+    edit_first_shard(folder, lambda tensors: torch.neg_(next(iter(tensors.values()))))
+    seeds.append(load(folder).chain_seed)
+    edit_config(folder, rope_parameters={"rope_type": "default", "rope_theta": 5000.0})
+    seeds.append(load(folder).chain_seed)
+    assert len(set(seeds)) == len(seeds)
