@@ -45,6 +45,7 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
 
+        self.has_chat_template = bool(self._hf.chat_template)
         self.special_token_ids = frozenset(id_ for id_, token in added.items() if token.special)
         # One ordinary token to decode others after, since a text's first token may lose its space.
         self.lead_ids = sorted(
@@ -66,7 +67,7 @@ class Tokenizer:
         template_kwargs: Mapping[str, Any],
         room_tokens: int,
     ) -> list[int]:
-        if not self._hf.chat_template:
+        if not self.has_chat_template:
             raise ApiError(400, "This model has no chat template; use /v1/completions.", "messages")
         if reserved := sorted(self._reserved_kwargs.intersection(template_kwargs)):
             message = f"chat_template_kwargs cannot set {', '.join(reserved)}."

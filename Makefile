@@ -1,0 +1,42 @@
+# Every target does its own set-up, into .venv. Pass flags as ARGS="...".
+.PHONY: serve test test-quick lint proto
+.NOTPARALLEL:
+
+BIN := .venv/bin
+DONE := .venv/.done
+DEFAULT_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+
+# The model and the transport may come from a flag, a variable or a config file.
+CONFIG := $(filter --config --config=%,$(ARGS))$(KVRELAY_CONFIG)
+HAS_MODEL := $(filter --model --model=%,$(ARGS))$(KVRELAY_MODEL)$(CONFIG)
+CONFIG_FILE := $(wildcard $(patsubst --config=%,%,$(filter %.yaml %.yml,$(ARGS))) $(KVRELAY_CONFIG))
+WANTS_MOONCAKE := $(findstring mooncake,$(ARGS) $(KVRELAY_TRANSPORT) $(foreach f,$(CONFIG_FILE),$(file <$f)))
+
+serve: $(DONE)-package $(if $(WANTS_MOONCAKE),$(DONE)-mooncake)
+	@exec $(BIN)/kvrelay serve $(if $(HAS_MODEL),,--model $(DEFAULT_MODEL)) $(ARGS)
+
+test: $(DONE)-dev $(DONE)-mooncake
+	$(BIN)/pytest $(ARGS)
+
+test-quick: $(DONE)-dev $(DONE)-mooncake
+	$(BIN)/pytest -m "not slow" $(ARGS)
+
+lint: $(DONE)-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The generator is old on purpose: its output runs on every protobuf from its own version up.
+proto: $(DONE)-venv
+	$(BIN)/pip install --quiet --upgrade --target .venv/protoc grpcio-tools==1.71.0
+	PYTHONPATH=.venv/protoc $(BIN)/python -m grpc_tools.protoc -I. --python_out=. --pyi_out=. wire/relay.proto
+
+$(DONE)-venv:
+	@scripts/setup venv && touch $@
+
+$(DONE)-package: $(DONE)-venv pyproject.toml setup.py $(wildcard engine/kernels/csrc/*)
+	@scripts/setup package && touch $@
+
+$(DONE)-dev $(DONE)-mooncake: $(DONE)-%: pyproject.toml | $(DONE)-package
+	@scripts/setup $* && touch $@

@@ -1,0 +1,63 @@
+"""A Ray cluster of our own, which listens on loopback and contacts nobody."""
+
+import contextlib
+import logging
+import os
+import secrets
+import site
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from engine.checkpoint import cache_home
+from wire.errors import StartupError
+
+_ENVIRONMENT = {
+    # Otherwise Ray binds every interface, and finds its address by way of a public one.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "disabled:",
+    # The controller reports a worker's failure itself, in one line.
+    "RAY_IGNORE_UNHANDLED_ERRORS": "1",
+    # Under `uv run`, Ray would build a new environment for each actor.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+}
+# Ray's smallest. No KV passes through it.
+_OBJECT_STORE_BYTES = 80 << 20
+
+
+@contextlib.contextmanager
+def local_ray(folder: Path, actors: int) -> Iterator[None]:
+    """Enter it on the main thread: Ray's daemons die with the thread that started them."""
+    assert "ray" not in sys.modules, "Ray reads some of its settings when it is imported"
+    # At every start Ray asks the cloud metadata services where it runs. Only this file, in its
+    # home, stops that, so it gets a home of its own.
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    os.environ.update(
+        _ENVIRONMENT,
+        RAY_AUTH_TOKEN=secrets.token_hex(32),
+        # Actors still need these two from the real home.
+        XDG_CACHE_HOME=str(cache_home().absolute()),
+        PYTHONUSERBASE=site.getuserbase(),
+        HOME=str(folder),
+    )
+    import ray
+
+    try:
+        # Ray puts the current folder first on each actor's path, where a user's own router.py or
+        # engine.py would hide our packages.
+        with contextlib.chdir(folder):
+            try:
+                ray.init(
+                    address="local",
+                    num_cpus=actors,  # Ray starts a process for each; workers share the real cores
+                    object_store_memory=_OBJECT_STORE_BYTES,
+                    include_dashboard=False,
+                    logging_level=logging.ERROR,
+                    _temp_dir=str(folder),
+                )
+            except Exception as error:
+                raise StartupError(f"Ray did not start in {folder}: {error}") from error
+            yield
+    finally:
+        ray.shutdown()

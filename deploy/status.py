@@ -1,0 +1,85 @@
+"""`kvrelay status`. It reads the same routes as an operator's own scripts would."""
+
+import contextlib
+import json
+import time
+from typing import Any
+
+import httpx
+from prometheus_client.parser import text_string_to_metric_families
+from rich.console import Console
+from rich.live import Live
+from rich.markup import escape
+from rich.table import Table
+
+from deploy.client import router_client
+from wire import metrics
+
+_WATCH_INTERVAL_S = 1.0
+
+
+def show_status(url: str, *, watch: bool, as_json: bool) -> None:
+    with router_client(url) as client, contextlib.ExitStack() as stack:
+        stack.enter_context(contextlib.suppress(KeyboardInterrupt))
+        live = stack.enter_context(Live()) if watch and not as_json else None
+        while True:
+            status = _read_status(client)
+            if as_json:
+                print(json.dumps(status), flush=True)
+            elif live is not None:
+                live.update(_table(status), refresh=True)
+            else:
+                Console().print(_table(status))
+            if not watch:
+                return
+            time.sleep(_WATCH_INTERVAL_S)
+
+
+def _read_status(client: httpx.Client) -> dict[str, Any]:
+    workers = client.get("/admin/workers").raise_for_status().json()["workers"]
+    families = text_string_to_metric_families(client.get("/metrics").raise_for_status().text)
+    samples = [sample for family in families for sample in family.samples]
+
+    def by_label(name: str, label: str, **labels: str) -> dict[str, int]:
+        matching = (s for s in samples if s.name == name and labels.items() <= s.labels.items())
+        return {sample.labels[label]: int(sample.value) for sample in matching}
+
+    for worker in workers:
+        worker_id = worker["id"]
+        worker["queues"] = by_label(metrics.QUEUED_REQUESTS, "queue", worker=worker_id)
+        worker["pages"] = by_label(metrics.KV_PAGES, "state", worker=worker_id, tier="device")
+        worker["retractions"] = by_label(metrics.RETRACTIONS, "worker")[worker_id]
+    prompt_tokens = int(sum(s.value for s in samples if s.name == metrics.PROMPT_TOKENS))
+    cached_tokens = by_label(metrics.CACHED_TOKENS, "tier")
+    return {
+        "workers": workers,
+        "requests": by_label(metrics.REQUESTS, "outcome"),
+        "prompt_tokens": prompt_tokens,
+        "cached_tokens": cached_tokens,
+        "hit_rate": sum(cached_tokens.values()) / max(prompt_tokens, 1),
+    }
+
+
+def _table(status: dict[str, Any]) -> Table:
+    requests = ", ".join(f"{count} {outcome}" for outcome, count in status["requests"].items())
+    table = Table(
+        "Worker",
+        "State",
+        "Queues",
+        "Pages",
+        "Retractions",
+        caption=f"Hit rate {status['hit_rate']:.1%} of {status['prompt_tokens']:,} prompt tokens\n"
+        f"Requests: {escape(requests)}",
+        caption_justify="left",
+        show_lines=True,
+    )
+    for worker in status["workers"]:
+        cells = [
+            f"{worker['id']}\n{worker['node']}",
+            worker["state"],
+            "\n".join(f"{queue} {count}" for queue, count in worker["queues"].items()),
+            "\n".join(f"{state} {count:,}" for state, count in worker["pages"].items()),
+            str(worker["retractions"]),
+        ]
+        table.add_row(*map(escape, cells))
+    return table

@@ -1,0 +1,106 @@
+import dataclasses
+
+import pytest
+from typer.testing import CliRunner
+
+from deploy.cli import app
+from deploy.settings import FIELDS, MAX_CONFIG_BYTES, flag_of, load_settings, variable_of
+from deploy.sizing import WORKER_OVERHEAD_BYTES, pool_pages
+from kvstore.layout import PageLayout
+from wire.errors import StartupError
+from wire.settings import Settings
+
+CLEAN = "model: org/name\npage-size: 32\n"
+
+
+@pytest.fixture
+def from_file(tmp_path):
+    def load(content, flags=None, environ=None):
+        file = tmp_path / "kvrelay.yaml"
+        file.write_bytes(content.encode() if isinstance(content, str) else content)
+        return load_settings(flags or {}, environ or {}, file)
+
+    return load
+
+
+def test_the_flag_wins_then_the_variable_then_the_file(from_file):
+    settings = from_file(
+        "model: m\nport: 1\nprefill: 1\ndecode: 4\n",
+        flags={"port": "3", "prefill": None},
+        environ={"KVRELAY_PORT": "2", "KVRELAY_PREFILL": "0", "KVRELAY_DECODE": ""},
+    )
+    assert settings == Settings("m", port=3, prefill=0, decode=4)
+
+
+def test_every_setting_is_a_flag_and_a_variable():
+    words = CliRunner().invoke(app, ["serve", "--help"]).output.replace("]", " ").split()
+    for name in FIELDS:
+        assert flag_of(name) in words
+        assert variable_of(name) in words
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        "---\n# mine\n\nmodel: 'org/name'   \npage_size: \"32\"  # tokens",
+        "Model: org/name\n--page-size: 032\nport:\nhost: null\n",
+        '{"model": "org/name", "page_size": 32}',
+    ],
+)
+def test_a_file_as_people_save_it_reads_as_the_clean_one(from_file, content):
+    assert from_file(content) == Settings("org/name", page_size=32)
+
+
+@pytest.mark.parametrize("name", ["1.10", "no", "2024-01-02", "010"])
+def test_a_name_stays_text(from_file, name):
+    assert from_file(f"{CLEAN}served-model-name: {name}").served_name == name
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (CLEAN + "pagesize: 8", "line 3: unknown key 'pagesize'; did you mean page-size"),
+        (CLEAN + "page_size: 8", "line 3: page_size is set twice"),
+        (CLEAN + "port: eighty", "line 3: port is 'eighty'.*integer"),
+        (CLEAN + "port: true", "line 3: port is 'true'.*integer"),
+        (CLEAN + "decode: 0", "line 3: decode is '0'.*greater than or equal to 1"),
+        (CLEAN + "decode-cache-tokens: 8.000", "line 3: decode-cache-tokens is '8.000'"),
+        (CLEAN + "dtype: int8", "'float32'"),
+        (CLEAN + "port: [1, 2]", "line 3: port takes a single value"),
+        (CLEAN + "\tport: 1", r"(?s)not valid YAML.*line 3"),
+        ("model:org/name", "space after the colon"),
+        ("", "no model"),
+        pytest.param("[" * 10_000, "not valid YAML", id="deep"),
+        pytest.param("#" * (MAX_CONFIG_BYTES + 1), "too large", id="huge"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(from_file, content, cause):
+    with pytest.raises(StartupError, match=cause):
+        from_file(content)
+
+
+def test_a_bad_value_is_blamed_on_its_source():
+    with pytest.raises(StartupError, match="KVRELAY_PORT is '99999'"):
+        load_settings({"model": "m"}, {"KVRELAY_PORT": "99999"}, None)
+    with pytest.raises(StartupError, match="--prefill is '-1'"):
+        load_settings({"model": "m", "prefill": "-1"}, {}, None)
+
+
+def test_pools_share_half_of_what_the_model_and_stated_pools_leave():
+    layout = PageLayout(kv_heads=1, layers=1, page_size=16, head_dim=8, dtype="float32")
+    free_bytes = 3 * (5000 + WORKER_OVERHEAD_BYTES) + 600 * layout.page_bytes
+
+    def pages(**changes):
+        settings = dataclasses.replace(Settings("m", decode=2), **changes)
+        return pool_pages(settings, layout, weight_bytes=5000, free_bytes=free_bytes)
+
+    assert pages() == {"prefill": 100, "decode": 100}
+    assert pages(decode_cache_tokens=1610) == {"prefill": 200, "decode": 100}
+    assert pages(prefill=0, decode=3) == {"decode": 100}
+    with pytest.raises(StartupError, match=r"1\.5 GiB of memory is free.*4 workers need 2\.0 GiB"):
+        pages(prefill=2)
+    with pytest.raises(StartupError, match="less than one page"):
+        pages(prefill_cache_tokens=15)
