@@ -1,0 +1,101 @@
+// Cuts a batch's attention into tasks. The cuts depend on each row alone, and so do its results.
+#include "attention.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+typedef struct {
+    Head head;
+    int64_t first_task, tasks;
+    // For a row of one token.
+    int64_t first_span;
+    _Atomic int64_t unfinished_spans;
+} HeadPlan;
+
+typedef struct {
+    HeadPlan *plans;
+    int64_t plan_count, tasks, spans;
+    float *partials, *scratch;
+    int64_t span_floats, scratch_floats;
+} Job;
+
+static HeadPlan *plan_of(const Job *job, int64_t task) {
+    int64_t low = 0, high = job->plan_count;
+    while (high - low > 1) {
+        int64_t middle = (low + high) / 2;
+        if (job->plans[middle].first_task <= task) low = middle;
+        else high = middle;
+    }
+    return &job->plans[low];
+}
+
+static void attention_task(const void *argument, int64_t task, int member) {
+    const Job *job = argument;
+    HeadPlan *plan = plan_of(job, task);
+    int64_t part = task - plan->first_task;
+    if (plan->head.tokens > 1) {
+        // Later queries see more keys. Taking them first leaves short tasks for the job's end.
+        attend_chunk(&plan->head, (plan->tasks - 1 - part) * CHUNK_QUERIES,
+                     job->scratch + member * job->scratch_floats);
+        return;
+    }
+    float *partials = job->partials + plan->first_span * job->span_floats;
+    attend_span(&plan->head, part, partials + part * job->span_floats);
+    if (--plan->unfinished_spans == 0) merge_spans(&plan->head, partials);
+}
+
+static bool row_is_in_range(const Attention *call, int64_t row) {
+    int64_t pages = ceil_div(call->context_tokens[row], call->pool.page_size);
+    if (pages > call->table_pages) return false;
+    const int32_t *table = call->page_tables + row * call->table_pages;
+    for (int64_t i = 0; i < pages; i++)
+        if (table[i] < 0 || table[i] >= call->pool.pages) return false;
+    return true;
+}
+
+static void plan_head(Job *job, const Attention *call, int64_t row, int64_t kv_head) {
+    int64_t group = call->heads / call->pool.kv_heads, dim = call->pool.head_dim;
+    int64_t start = (call->row_starts[row] * call->heads + kv_head * group) * dim;
+    Head head = {
+        .pool = &call->pool,
+        .pages = call->page_tables + row * call->table_pages,
+        .kv_head = kv_head,
+        .group = group,
+        .tokens = call->row_starts[row + 1] - call->row_starts[row],
+        .context_tokens = call->context_tokens[row],
+        .queries = call->queries + start,
+        .out = call->out + start,
+        .token_stride = call->heads * dim,
+    };
+    int64_t spans = head.tokens == 1 ? span_count(head.context_tokens) : 0;
+    int64_t tasks = spans ? spans : ceil_div(head.tokens * group, CHUNK_QUERIES);
+    job->plans[job->plan_count++] = (HeadPlan){head, job->tasks, tasks, job->spans, spans};
+    job->tasks += tasks;
+    job->spans += spans;
+}
+
+Status attend(Team *team, const Attention *call) {
+    const Pool *pool = &call->pool;
+    for (int64_t row = 0; row < call->rows; row++)
+        if (!row_is_in_range(call, row)) return OUT_OF_RANGE;
+
+    Job job = {.plans = malloc(call->rows * pool->kv_heads * sizeof(HeadPlan))};
+    if (!job.plans) return OUT_OF_MEMORY;
+    for (int64_t row = 0; row < call->rows; row++)
+        for (int64_t kv_head = 0; kv_head < pool->kv_heads; kv_head++)
+            plan_head(&job, call, row, kv_head);
+
+    // Both sizes are whole cache lines, so threads share none.
+    job.span_floats = span_floats(call->heads / pool->kv_heads, pool->head_dim);
+    job.scratch_floats = job.tasks > job.spans ? chunk_scratch_floats(pool->head_dim) : 0;
+    int64_t floats = job.spans * job.span_floats + team_size(team) * job.scratch_floats;
+    job.partials = aligned_alloc(LINE_BYTES, floats * sizeof(float));
+    Status status = job.partials ? OK : OUT_OF_MEMORY;
+    if (status == OK) {
+        job.scratch = job.partials + job.spans * job.span_floats;
+        team_run(team, attention_task, &job, job.tasks);
+    }
+    free(job.partials);
+    free(job.plans);
+    return status;
+}

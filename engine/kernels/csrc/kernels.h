@@ -1,0 +1,99 @@
+// The kernels, as module.c calls them. Arrays are contiguous, and activations are float32.
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "team.h"
+
+typedef enum { FLOAT32, BFLOAT16, FLOAT16 } Dtype;
+
+enum { LANES = 8, PANEL = 2 * LANES, LINE_BYTES = 64 };
+
+static inline int64_t dtype_bytes(Dtype dtype) { return dtype == FLOAT32 ? 4 : 2; }
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+// Weights as [panel][in_size][PANEL], padded with zeros. A panel holds PANEL outputs, or, in a
+// gated matrix, the gates of LANES outputs and then their up projections.
+typedef struct {
+    char *panels;
+    const float *bias;  // NULL, or one value for each row of the unpacked weight
+    Dtype dtype;
+    int64_t out_size, in_size;
+    int gated;
+} Matrix;
+
+static inline int64_t panel_outputs(const Matrix *matrix) { return matrix->gated ? LANES : PANEL; }
+
+static inline int64_t panel_count(const Matrix *matrix) {
+    return ceil_div(matrix->out_size, panel_outputs(matrix));
+}
+
+static inline int64_t panel_bytes(const Matrix *matrix) {
+    return matrix->in_size * PANEL * dtype_bytes(matrix->dtype);
+}
+
+// One layer of a pool laid out as [page][KV head][layer][K or V][token][dim].
+typedef struct {
+    char *memory;
+    Dtype dtype;
+    int64_t pages, kv_heads, layers, page_size, head_dim, layer;
+} Pool;
+
+static inline int64_t head_bytes(const Pool *pool) {
+    return pool->head_dim * dtype_bytes(pool->dtype);
+}
+
+// From a token's key to its value.
+static inline int64_t value_offset_bytes(const Pool *pool) {
+    return pool->page_size * head_bytes(pool);
+}
+
+static inline char *key_at(const Pool *pool, int64_t page, int64_t kv_head, int64_t offset) {
+    int64_t block = (page * pool->kv_heads + kv_head) * pool->layers + pool->layer;
+    return pool->memory + (block * 2 * pool->page_size + offset) * head_bytes(pool);
+}
+
+typedef struct {
+    Matrix matrix;
+    const float *x, *residual;  // `residual` is NULL or may be `out`
+    float *out;
+    int64_t tokens;
+} Linear;
+
+typedef struct {
+    const float *x, *weight;
+    float *out;
+    int64_t tokens, size;
+    float eps;
+} Norm;
+
+typedef struct {
+    Pool pool;
+    float *qkv;  // overwritten
+    float *queries;
+    const float *cos, *sin;
+    const int64_t *slots;
+    int64_t tokens, heads;
+    const float *query_weight, *key_weight;  // both NULL where heads have no norm
+    float eps;
+} Rotate;
+
+typedef struct {
+    Pool pool;
+    const float *queries;
+    float *out;
+    const int32_t *row_starts, *context_tokens, *page_tables;
+    int64_t rows, table_pages, heads;
+} Attention;
+
+typedef enum { OK, OUT_OF_RANGE, OUT_OF_MEMORY } Status;
+
+// `weight` is [out_size, in_size], or for a gated matrix two of those.
+void pack(Team *team, const Matrix *matrix, const char *weight);
+Status embed(const Matrix *table, const int64_t *token_ids, int64_t tokens, float *out);
+void linear(Team *team, const Linear *call);
+void rms_norm(Team *team, const Norm *call);
+Status rotate_and_store(Team *team, const Rotate *call);
+Status attend(Team *team, const Attention *call);

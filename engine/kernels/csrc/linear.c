@@ -1,0 +1,113 @@
+// x @ weight.T for any number of tokens, with the bias, the gate and the residual fused in.
+#include "tile.h"
+
+// A task's slice of weights and the next one stay in L2 while its tokens pass over them.
+enum { TASK_TOKENS = 16 * TILE_ROWS, TASK_PANELS = 4, SLICE_DEPTH = 768 };
+// Up to this many tokens wait on memory alone, which a short lead serves best.
+enum { STREAMING_TOKENS = 2, STREAMING_AHEAD_BYTES = 1024 };
+
+typedef struct {
+    Linear call;
+    int64_t task_tokens, task_panels, column_tasks, slice_depth;
+} Job;
+
+INLINE Vec silu(Vec x) {
+    Vec decay = exp2_negative(_mm256_or_ps(x, splat(-0.0f)) * LOG2_E);  // e ** -|x|
+    return x * _mm256_blendv_ps(splat(1), decay, x) / (1 + decay);
+}
+
+INLINE Vec biased(const Matrix *matrix, const float *sums, int64_t row, int64_t count) {
+    if (!matrix->bias) return load(sums);
+    return load(sums) + load_some(matrix->bias + row, count);
+}
+
+// Turns one token's sums over consecutive panels into outputs.
+INLINE void finish(const Linear *call, const float *sums, int64_t token, int64_t first_panel,
+                   int64_t panels) {
+    const Matrix *matrix = &call->matrix;
+    int64_t size = matrix->out_size;
+    int64_t end = least(size, (first_panel + panels) * panel_outputs(matrix));
+    for (int64_t i = first_panel * panel_outputs(matrix); i < end; i += LANES, sums += LANES) {
+        Vec y = biased(matrix, sums, i, end - i);
+        if (matrix->gated) {
+            sums += LANES;
+            y = silu(y) * biased(matrix, sums, size + i, end - i);
+        }
+        if (call->residual) y += load_some(call->residual + token * size + i, end - i);
+        store_some(call->out + token * size + i, y, end - i);
+    }
+}
+
+INLINE void multiply_panels(Dtype dtype, int64_t rows, int64_t panels, Tile tile) {
+    tile.depth_stride = 1;
+    while (panels) {
+        // Few rows make too few independent sums to hide an FMA's latency with one panel.
+        int64_t taken = rows <= 2 && panels >= TILE_PANELS ? TILE_PANELS : 1;
+        if (taken == 1) multiply_rows(dtype, rows, true, &tile);
+        else if (rows == 1) multiply_tile(dtype, 1, TILE_PANELS, true, &tile);
+        else multiply_tile(dtype, 2, TILE_PANELS, true, &tile);
+        tile.panel += taken * tile.panel_stride_bytes;
+        tile.sums += taken * PANEL;
+        panels -= taken;
+    }
+}
+
+// Not inlined, so that the inner loops have the registers to themselves.
+static AVX2 __attribute__((noinline)) void multiply(Dtype dtype, int64_t rows, int64_t panels,
+                                                    const Tile *tile) {
+    WITH_CONSTANT_DTYPE(dtype, multiply_panels, rows, panels, *tile);
+}
+
+static AVX2 void linear_task(const void *argument, int64_t task, int member) {
+    (void)member;
+    const Job *job = argument;
+    const Linear *call = &job->call;
+    const Matrix *matrix = &call->matrix;
+    int64_t first_token = task / job->column_tasks * job->task_tokens;
+    int64_t first_panel = task % job->column_tasks * job->task_panels;
+    int64_t tokens = least(job->task_tokens, call->tokens - first_token);
+    int64_t panels = least(job->task_panels, panel_count(matrix) - first_panel);
+    int64_t tiles = ceil_div(tokens, TILE_ROWS), k_bytes = PANEL * dtype_bytes(matrix->dtype);
+
+    _Alignas(LINE_BYTES) float sums[TASK_TOKENS * TASK_PANELS * PANEL];
+    Tile tile = {
+        .row_stride = matrix->in_size,
+        .panel_stride_bytes = panel_bytes(matrix),
+        .sums_stride = panels * PANEL,
+        .ahead_step_bytes = ceil_div(k_bytes, tiles),
+    };
+    for (int64_t k = 0; k < matrix->in_size; k += job->slice_depth) {
+        tile.depth = least(job->slice_depth, matrix->in_size - k);
+        tile.panel = matrix->panels + first_panel * panel_bytes(matrix) + k * k_bytes;
+        tile.resume = k > 0;
+        bool last = k + tile.depth == matrix->in_size;
+        // Each tile fetches its part of the next slice, so memory and arithmetic overlap evenly.
+        tile.ahead_bytes = last ? panels * panel_bytes(matrix) - k * k_bytes : tile.depth * k_bytes;
+        if (tokens <= STREAMING_TOKENS) tile.ahead_bytes = STREAMING_AHEAD_BYTES;
+        for (int64_t i = 0, token = 0; i < tiles; i++) {
+            int64_t rows = ceil_div(tokens - token, tiles - i);
+            tile.x = call->x + (first_token + token) * matrix->in_size + k;
+            tile.sums = sums + token * tile.sums_stride;
+            multiply(matrix->dtype, rows, panels, &tile);
+            tile.ahead_bytes += tile.depth * tile.ahead_step_bytes;
+            for (int64_t row = 0; last && row < rows; row++)
+                finish(call, tile.sums + row * tile.sums_stride, first_token + token + row,
+                       first_panel, panels);
+            token += rows;
+        }
+    }
+}
+
+void linear(Team *team, const Linear *call) {
+    if (!call->tokens) return;
+    int64_t depth = call->matrix.in_size, row_tasks = ceil_div(call->tokens, TASK_TOKENS);
+    Job job = {
+        .call = *call,
+        .task_tokens = ceil_div(ceil_div(call->tokens, row_tasks), TILE_ROWS) * TILE_ROWS,
+        // A decode step has few tokens and short jobs, which only small tasks share out evenly.
+        .task_panels = call->tokens <= 4 * TILE_ROWS ? TILE_PANELS : TASK_PANELS,
+        .slice_depth = ceil_div(depth, ceil_div(depth, SLICE_DEPTH)),
+    };
+    job.column_tasks = ceil_div(panel_count(&call->matrix), job.task_panels);
+    team_run(team, linear_task, &job, ceil_div(call->tokens, job.task_tokens) * job.column_tasks);
+}

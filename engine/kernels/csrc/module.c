@@ -1,0 +1,142 @@
+// The Python module. It takes addresses as integers; native.py checks the tensors behind them.
+#include <Python.h>
+#include <errno.h>
+#include <string.h>
+
+#include "kernels.h"
+
+#define MATRIX_FORMAT "(O&O&illp)"
+#define MATRIX_FIELDS(m) \
+    ADDRESS((m).panels), ADDRESS((m).bias), &(m).dtype, &(m).out_size, &(m).in_size, &(m).gated
+#define POOL_FORMAT "(O&illllll)"
+#define POOL_FIELDS(p)                                                                      \
+    ADDRESS((p).memory), &(p).dtype, &(p).pages, &(p).kv_heads, &(p).layers, &(p).page_size, \
+        &(p).head_dim, &(p).layer
+#define ADDRESS(pointer) to_address, &(pointer)
+
+#define WITHOUT_GIL(statement) \
+    Py_BEGIN_ALLOW_THREADS statement; \
+    Py_END_ALLOW_THREADS
+
+static int to_address(PyObject *number, void *pointer) {
+    void *address = PyLong_AsVoidPtr(number);
+    memcpy(pointer, &address, sizeof address);
+    return address || !PyErr_Occurred();
+}
+
+static int to_team(PyObject *capsule, void *team) {
+    return (*(Team **)team = PyCapsule_GetPointer(capsule, NULL)) != NULL;
+}
+
+static PyObject *result(Status status, const char *out_of_range) {
+    if (status == OUT_OF_MEMORY) return PyErr_NoMemory();
+    if (status == OUT_OF_RANGE) return PyErr_Format(PyExc_IndexError, "%s", out_of_range);
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_cpu_is_supported(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+    return PyBool_FromLong(__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+                           __builtin_cpu_supports("f16c"));
+}
+
+static void stop_team(PyObject *capsule) { team_stop(PyCapsule_GetPointer(capsule, NULL)); }
+
+static PyObject *py_start_team(PyObject *Py_UNUSED(module), PyObject *args) {
+    int threads;
+    if (!PyArg_ParseTuple(args, "i", &threads)) return NULL;
+    if (threads < 1) return PyErr_Format(PyExc_ValueError, "threads is %d, below 1", threads);
+    Team *team = team_start(threads);
+    if (!team) return errno == ENOMEM ? PyErr_NoMemory() : PyErr_SetFromErrno(PyExc_OSError);
+    PyObject *capsule = PyCapsule_New(team, NULL, stop_team);
+    if (!capsule) team_stop(team);
+    return capsule;
+}
+
+static PyObject *py_pack(PyObject *Py_UNUSED(module), PyObject *args) {
+    Team *team;
+    Matrix matrix;
+    const char *weight;
+    if (!PyArg_ParseTuple(args, "O&" MATRIX_FORMAT "O&", to_team, &team, MATRIX_FIELDS(matrix),
+                          ADDRESS(weight)))
+        return NULL;
+    WITHOUT_GIL(pack(team, &matrix, weight));
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_embed(PyObject *Py_UNUSED(module), PyObject *args) {
+    Matrix table;
+    const int64_t *token_ids;
+    int64_t tokens;
+    float *out;
+    Status status;
+    if (!PyArg_ParseTuple(args, MATRIX_FORMAT "O&O&l", MATRIX_FIELDS(table), ADDRESS(token_ids),
+                          ADDRESS(out), &tokens))
+        return NULL;
+    WITHOUT_GIL(status = embed(&table, token_ids, tokens, out));
+    return result(status, "a token id is outside the vocabulary");
+}
+
+static PyObject *py_linear(PyObject *Py_UNUSED(module), PyObject *args) {
+    Team *team;
+    Linear call;
+    if (!PyArg_ParseTuple(args, "O&" MATRIX_FORMAT "O&O&O&l", to_team, &team,
+                          MATRIX_FIELDS(call.matrix), ADDRESS(call.x), ADDRESS(call.residual),
+                          ADDRESS(call.out), &call.tokens))
+        return NULL;
+    WITHOUT_GIL(linear(team, &call));
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_rms_norm(PyObject *Py_UNUSED(module), PyObject *args) {
+    Team *team;
+    Norm call;
+    if (!PyArg_ParseTuple(args, "O&O&O&O&llf", to_team, &team, ADDRESS(call.x),
+                          ADDRESS(call.weight), ADDRESS(call.out), &call.tokens, &call.size,
+                          &call.eps))
+        return NULL;
+    WITHOUT_GIL(rms_norm(team, &call));
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_rotate_and_store(PyObject *Py_UNUSED(module), PyObject *args) {
+    Team *team;
+    Rotate call;
+    Status status;
+    if (!PyArg_ParseTuple(args, "O&" POOL_FORMAT "O&O&O&O&O&ll(O&O&f)", to_team, &team,
+                          POOL_FIELDS(call.pool), ADDRESS(call.qkv), ADDRESS(call.queries),
+                          ADDRESS(call.cos), ADDRESS(call.sin), ADDRESS(call.slots), &call.tokens,
+                          &call.heads, ADDRESS(call.query_weight), ADDRESS(call.key_weight),
+                          &call.eps))
+        return NULL;
+    WITHOUT_GIL(status = rotate_and_store(team, &call));
+    return result(status, "a slot is outside the pool");
+}
+
+static PyObject *py_attend(PyObject *Py_UNUSED(module), PyObject *args) {
+    Team *team;
+    Attention call;
+    Status status;
+    if (!PyArg_ParseTuple(args, "O&" POOL_FORMAT "O&O&O&O&O&lll", to_team, &team,
+                          POOL_FIELDS(call.pool), ADDRESS(call.queries), ADDRESS(call.out),
+                          ADDRESS(call.row_starts), ADDRESS(call.context_tokens),
+                          ADDRESS(call.page_tables), &call.rows, &call.table_pages, &call.heads))
+        return NULL;
+    WITHOUT_GIL(status = attend(team, &call));
+    return result(status, "a page is outside the pool");
+}
+
+static PyMethodDef methods[] = {
+    {"cpu_is_supported", py_cpu_is_supported, METH_NOARGS, NULL},
+    {"start_team", py_start_team, METH_VARARGS, NULL},
+    {"pack", py_pack, METH_VARARGS, NULL},
+    {"embed", py_embed, METH_VARARGS, NULL},
+    {"linear", py_linear, METH_VARARGS, NULL},
+    {"rms_norm", py_rms_norm, METH_VARARGS, NULL},
+    {"rotate_and_store", py_rotate_and_store, METH_VARARGS, NULL},
+    {"attend", py_attend, METH_VARARGS, NULL},
+    {0},
+};
+
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "_avx2", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__avx2(void) { return PyModuleDef_Init(&definition); }

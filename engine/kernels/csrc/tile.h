@@ -1,0 +1,80 @@
+// The inner loop of every matrix product: a few rows times a panel, summed in registers.
+//
+// Each sum is one chain of FMAs in order of depth, whatever the tile's shape. That is why a
+// token's result depends neither on its batch nor on how the work is shared out.
+#pragma once
+
+#include "simd.h"
+
+// Twelve sums, two weights, one factor and bfloat16's mask fill the sixteen registers.
+enum { TILE_ROWS = 6, TILE_PANELS = 2 };
+
+typedef struct {
+    const float *x;  // x[row * row_stride + k * depth_stride]
+    int64_t row_stride, depth_stride, depth;
+    const char *panel;  // [depth][PANEL]
+    int64_t panel_stride_bytes;
+    float *sums;  // sums[row * sums_stride + panel * PANEL + column]
+    int64_t sums_stride;
+    bool resume;  // add to `sums`, instead of starting from zero
+    // With `prefetch`, step k asks for panel + ahead_bytes + k * ahead_step_bytes.
+    int64_t ahead_bytes, ahead_step_bytes;
+} Tile;
+
+// Where a panel keeps a column. Interleaved bfloat16 widens with one instruction a vector.
+static inline int64_t panel_position(Dtype dtype, int64_t column) {
+    return dtype == BFLOAT16 ? column % LANES * 2 + column / LANES : column;
+}
+
+INLINE void widen_panel_row(Dtype dtype, const char *from, Vec *low, Vec *high) {
+    if (dtype == BFLOAT16) {
+        __m256i pairs = _mm256_loadu_si256((const __m256i *)from);
+        *low = (Vec)_mm256_slli_epi32(pairs, 16);
+        *high = (Vec)(pairs & _mm256_set1_epi32(-0x10000));
+    } else {
+        *low = widen(dtype, from);
+        *high = widen(dtype, from + LANES * dtype_bytes(dtype));
+    }
+}
+
+INLINE void multiply_tile(Dtype dtype, int rows, int panels, bool prefetch, const Tile *tile) {
+    Vec sums[TILE_ROWS][2 * TILE_PANELS];
+    UNROLL for (int row = 0; row < rows; row++)
+        UNROLL for (int i = 0; i < 2 * panels; i++)
+            sums[row][i] =
+                tile->resume ? load(tile->sums + row * tile->sums_stride + i * LANES) : splat(0);
+
+    const float *x = tile->x;
+    const char *weights = tile->panel, *ahead = weights + tile->ahead_bytes;
+    _Pragma("GCC unroll 2") for (int64_t k = 0; k < tile->depth; k++) {
+        UNROLL for (int panel = 0; panel < panels; panel++) {
+            Vec low, high;
+            widen_panel_row(dtype, weights + panel * tile->panel_stride_bytes, &low, &high);
+            if (prefetch) __builtin_prefetch(ahead + panel * tile->panel_stride_bytes, 0, 2);
+            UNROLL for (int row = 0; row < rows; row++) {
+                Vec factor = splat(x[row * tile->row_stride]);
+                sums[row][2 * panel] = fmadd(factor, low, sums[row][2 * panel]);
+                sums[row][2 * panel + 1] = fmadd(factor, high, sums[row][2 * panel + 1]);
+            }
+        }
+        x += tile->depth_stride;
+        weights += PANEL * dtype_bytes(dtype);
+        ahead += tile->ahead_step_bytes;
+    }
+
+    UNROLL for (int row = 0; row < rows; row++)
+        UNROLL for (int i = 0; i < 2 * panels; i++)
+            store(tile->sums + row * tile->sums_stride + i * LANES, sums[row][i]);
+}
+
+// One panel, and 1 to TILE_ROWS rows.
+INLINE void multiply_rows(Dtype dtype, int64_t rows, bool prefetch, const Tile *tile) {
+    switch (rows) {
+        case 1: multiply_tile(dtype, 1, 1, prefetch, tile); break;
+        case 2: multiply_tile(dtype, 2, 1, prefetch, tile); break;
+        case 3: multiply_tile(dtype, 3, 1, prefetch, tile); break;
+        case 4: multiply_tile(dtype, 4, 1, prefetch, tile); break;
+        case 5: multiply_tile(dtype, 5, 1, prefetch, tile); break;
+        default: multiply_tile(dtype, 6, 1, prefetch, tile);
+    }
+}

@@ -1,0 +1,82 @@
+// The kernels that treat each token alone: RMS norm, and RoPE with the write to the pool.
+#include <math.h>
+
+#include "simd.h"
+
+// Fewer tokens than this take less time than handing them to another thread.
+enum { TASK_TOKENS = 16 };
+
+INLINE void normalise(const float *x, const float *weight, float *out, int64_t size, float eps) {
+    Vec squares = splat(0);
+    for (int64_t i = 0; i < size; i += LANES) {
+        Vec value = load_some(x + i, size - i);
+        squares = fmadd(value, value, squares);
+    }
+    float scale = 1 / sqrtf(lane_sum(squares) / size + eps);
+    for (int64_t i = 0; i < size; i += LANES) {
+        Vec scaled = load_some(x + i, size - i) * scale;
+        store_some(out + i, scaled * load_some(weight + i, size - i), size - i);
+    }
+}
+
+static AVX2 void norm_task(const void *job, int64_t task, int member) {
+    (void)member;
+    const Norm *call = job;
+    int64_t end = least((task + 1) * TASK_TOKENS, call->tokens), size = call->size;
+    for (int64_t token = task * TASK_TOKENS; token < end; token++)
+        normalise(call->x + token * size, call->weight, call->out + token * size, size, call->eps);
+}
+
+void rms_norm(Team *team, const Norm *call) {
+    team_run(team, norm_task, call, ceil_div(call->tokens, TASK_TOKENS));
+}
+
+INLINE void rotate(const Rotate *call, int64_t token, float *head, const float *norm_weight,
+                   float *out) {
+    int64_t half = call->pool.head_dim / 2;
+    if (norm_weight) normalise(head, norm_weight, head, 2 * half, call->eps);
+    for (int64_t i = 0; i < half; i += LANES) {
+        int64_t count = half - i;
+        Vec cos = load_some(call->cos + token * half + i, count);
+        Vec sin = load_some(call->sin + token * half + i, count);
+        Vec low = load_some(head + i, count), high = load_some(head + half + i, count);
+        store_some(out + i, low * cos - high * sin, count);
+        store_some(out + half + i, high * cos + low * sin, count);
+    }
+}
+
+INLINE void write_head(Dtype dtype, char *to, const float *head, int64_t dim) {
+    for (int64_t i = 0; i < dim; i += LANES)
+        narrow_some(dtype, to + i * dtype_bytes(dtype), load_some(head + i, dim - i), dim - i);
+}
+
+INLINE void rotate_token(Dtype dtype, const Rotate *call, int64_t token) {
+    const Pool *pool = &call->pool;
+    int64_t dim = pool->head_dim, slot = call->slots[token];
+    float *head = call->qkv + token * (call->heads + 2 * pool->kv_heads) * dim;
+    for (int64_t i = 0; i < call->heads; i++, head += dim)
+        rotate(call, token, head, call->query_weight,
+               call->queries + (token * call->heads + i) * dim);
+    for (int64_t i = 0; i < pool->kv_heads; i++, head += dim) {
+        char *key = key_at(pool, slot / pool->page_size, i, slot % pool->page_size);
+        rotate(call, token, head, call->key_weight, head);
+        write_head(dtype, key, head, dim);
+        write_head(dtype, key + value_offset_bytes(pool), head + pool->kv_heads * dim, dim);
+    }
+}
+
+static AVX2 void rotate_task(const void *job, int64_t task, int member) {
+    (void)member;
+    const Rotate *call = job;
+    int64_t end = least((task + 1) * TASK_TOKENS, call->tokens);
+    for (int64_t token = task * TASK_TOKENS; token < end; token++)
+        WITH_CONSTANT_DTYPE(call->pool.dtype, rotate_token, call, token);
+}
+
+Status rotate_and_store(Team *team, const Rotate *call) {
+    for (int64_t token = 0; token < call->tokens; token++)
+        if (call->slots[token] < 0 || call->slots[token] >= call->pool.pages * call->pool.page_size)
+            return OUT_OF_RANGE;
+    team_run(team, rotate_task, call, ceil_div(call->tokens, TASK_TOKENS));
+    return OK;
+}

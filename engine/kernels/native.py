@@ -1,0 +1,156 @@
+"""The kernels compiled for AVX2. This side allocates, and checks what it hands over by address."""
+
+import contextlib
+import mmap
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine.batch import Batch
+from engine.kernels import _avx2
+from engine.kernels.interface import HeadNorm, Rotation
+
+# As in csrc/kernels.h.
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_PANEL_COLUMNS = 16
+_LINE_BYTES = 64
+
+_ARENA_BYTES = 64 << 20
+
+
+class NativeMatrix(NamedTuple):
+    out_size: int
+    in_size: int
+    fields: tuple[int, int, int, int, int, bool]
+    # What the addresses in `fields` point into.
+    owners: tuple[Tensor, Tensor | None]
+
+
+class NativeKernels:
+    """A token's results do not depend on the other rows of its batch, or on `threads`."""
+
+    def __init__(self, threads: int) -> None:
+        self._team = _avx2.start_team(threads)
+        self._arena = torch.empty(0, dtype=torch.uint8)
+
+    def pack(self, weight: Tensor, bias: Tensor | None) -> NativeMatrix:
+        return self._pack(weight, bias, gated=False)
+
+    def pack_gated(self, gate_up: Tensor, bias: Tensor | None) -> NativeMatrix:
+        return self._pack(gate_up, bias, gated=True)
+
+    def embed(self, token_ids: Tensor, table: NativeMatrix) -> Tensor:
+        tokens = token_ids.numel()
+        out = torch.empty(tokens, table.in_size)
+        _avx2.embed(table.fields, _address(token_ids, tokens, torch.int64), out.data_ptr(), tokens)
+        return out
+
+    def linear(self, x: Tensor, matrix: NativeMatrix, residual: Tensor | None = None) -> Tensor:
+        tokens = x.shape[0]
+        if residual is None:
+            out = torch.empty(tokens, matrix.out_size)
+            added, target = 0, out.data_ptr()
+        else:
+            out = residual
+            added = target = _address(residual, tokens * matrix.out_size)
+        source = _address(x, tokens * matrix.in_size)
+        _avx2.linear(self._team, matrix.fields, source, added, target, tokens)
+        return out
+
+    def gated_linear(self, x: Tensor, matrix: NativeMatrix) -> Tensor:
+        return self.linear(x, matrix)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        tokens, size = x.shape
+        out = torch.empty_like(x)
+        source = _address(x, tokens * size)
+        _avx2.rms_norm(
+            self._team, source, _address(weight, size), out.data_ptr(), tokens, size, eps
+        )
+        return out
+
+    def rotate_and_store(
+        self,
+        qkv: Tensor,
+        rotation: Rotation,
+        norm: HeadNorm | None,
+        batch: Batch,
+        pool: Tensor,
+        layer: int,
+    ) -> Tensor:
+        fields = _pool_fields(pool, layer)
+        kv_heads, dim = fields[3], fields[6]
+        tokens, size = qkv.shape
+        heads = size // dim - 2 * kv_heads
+        queries = torch.empty(tokens, heads * dim)
+        _avx2.rotate_and_store(
+            self._team,
+            fields,
+            _address(qkv, tokens * size),
+            queries.data_ptr(),
+            _address(rotation.cos, tokens * dim // 2),
+            _address(rotation.sin, tokens * dim // 2),
+            _address(batch.slots, tokens, torch.int64),
+            tokens,
+            heads,
+            (0, 0, 0.0)
+            if norm is None
+            else (_address(norm.query_weight, dim), _address(norm.key_weight, dim), norm.eps),
+        )
+        return queries
+
+    def attend(self, queries: Tensor, batch: Batch, pool: Tensor, layer: int) -> Tensor:
+        fields = _pool_fields(pool, layer)
+        rows, table_pages = batch.page_tables.shape
+        size = queries.shape[1]
+        out = torch.empty_like(queries)
+        _avx2.attend(
+            self._team,
+            fields,
+            _address(queries, batch.slots.numel() * size),
+            out.data_ptr(),
+            batch.row_starts.data_ptr(),
+            batch.context_tokens.data_ptr(),
+            batch.page_tables.data_ptr(),
+            rows,
+            table_pages,
+            size // fields[6],
+        )
+        return out
+
+    def _pack(self, weight: Tensor, bias: Tensor | None, gated: bool) -> NativeMatrix:
+        rows, in_size = weight.shape
+        out_size = rows // 2 if gated else rows
+        panels = self._allocate(-(-rows // _PANEL_COLUMNS) * _PANEL_COLUMNS * weight[0].nbytes)
+        bias_address = 0 if bias is None else _address(bias, rows)
+        fields = (panels.data_ptr(), bias_address, _DTYPES[weight.dtype], out_size, in_size, gated)
+        _avx2.pack(self._team, fields, _address(weight, rows * in_size, weight.dtype))
+        return NativeMatrix(out_size, in_size, fields, (panels, bias))
+
+    def _allocate(self, size_bytes: int) -> Tensor:
+        """Memory on huge pages, which matrices share because many are smaller than one."""
+        if size_bytes > len(self._arena):
+            memory = mmap.mmap(-1, max(size_bytes, _ARENA_BYTES), flags=mmap.MAP_PRIVATE)
+            with contextlib.suppress(OSError):  # Linux can be built without huge pages.
+                memory.madvise(mmap.MADV_HUGEPAGE)
+            self._arena = torch.frombuffer(memory, dtype=torch.uint8)
+        taken = self._arena[:size_bytes]
+        self._arena = self._arena[size_bytes + -size_bytes % _LINE_BYTES :]
+        return taken
+
+
+def _address(tensor: Tensor, elements: int, dtype: torch.dtype = torch.float32) -> int:
+    if tensor.dtype is not dtype or tensor.numel() != elements or not tensor.is_contiguous():
+        raise ValueError(
+            f"expected {elements} contiguous elements of {dtype}, but got {tensor.dtype} "
+            f"with shape {tuple(tensor.shape)} and strides {tensor.stride()}"
+        )
+    return tensor.data_ptr()
+
+
+def _pool_fields(pool: Tensor, layer: int) -> tuple[int, int, int, int, int, int, int, int]:
+    pages, kv_heads, layers, _, page_size, dim = pool.shape
+    if not (pool.is_contiguous() and 0 <= layer < layers):
+        raise ValueError(f"expected a contiguous pool that has a layer {layer}")
+    return pool.data_ptr(), _DTYPES[pool.dtype], pages, kv_heads, layers, page_size, dim, layer

@@ -1,0 +1,302 @@
+import math
+import mmap
+import random
+import sys
+import sysconfig
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from engine.batch import Batch, Row
+from engine.kernels import _avx2, best_kernels
+from engine.kernels.interface import HeadNorm, Rotation
+from engine.kernels.native import NativeKernels
+from engine.kernels.plain import PlainKernels
+from wire.errors import StartupError
+from wire.keys import pages_for
+
+PLAIN = PlainKernels()
+NATIVE = NativeKernels(2)
+LAYERS, LAYER = 3, 1
+
+each_dtype = pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str
+)
+head_dims = st.sampled_from([2, 10, 24, 64, 80, 128, 256])
+page_sizes = st.sampled_from([1, 3, 16, 100, 4096])
+# Rows as (cached tokens, new tokens).
+ragged_rows = st.lists(
+    st.tuples(st.integers(0, 600), st.just(1) | st.integers(2, 70)), min_size=1, max_size=4
+)
+
+
+@pytest.fixture(autouse=True)
+def seeded_on_one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
+
+
+def assert_near(actual, expected, tolerance=2e-5):
+    assert_close(actual, expected, atol=tolerance, rtol=tolerance, equal_nan=False)
+
+
+def random_weight(out_size, in_size, dtype):
+    return (torch.randn(out_size, in_size) / math.sqrt(in_size)).to(dtype)
+
+
+def scattered_rows(spans, page_size):
+    """Returns the rows, and the size of a pool in which they leave one page unused."""
+    needs = [pages_for(cached + new, page_size) for cached, new in spans]
+    free = list(range(sum(needs) + 1))
+    random.Random(0).shuffle(free)
+    rows = [
+        Row([0] * new, cached, [free.pop() for _ in range(need)], None)
+        for (cached, new), need in zip(spans, needs, strict=True)
+    ]
+    return rows, sum(needs) + 1
+
+
+def attention_case(spans, dtype, kv_heads=2, group=3, dim=24, page_size=16):
+    """Queries, rows, and a pool that is NaN but for the rows' contexts in one layer."""
+    rows, pages = scattered_rows(spans, page_size)
+    pool = torch.full((pages, kv_heads, LAYERS, 2, page_size, dim), torch.nan, dtype=dtype)
+    slots = Batch.of([Row([0] * r.end_token, 0, r.pages, None) for r in rows], page_size).slots
+    kv = torch.randn(len(slots), kv_heads, 2, dim).to(dtype)
+    pool[slots // page_size, :, LAYER, :, slots % page_size] = kv
+    return 2 * torch.randn(sum(new for _, new in spans), kv_heads * group * dim), rows, pool
+
+
+def attend(kernels, queries, rows, pool):
+    return kernels.attend(queries, Batch.of(rows, pool.shape[4]), pool, LAYER)
+
+
+def random_rotation(tokens, dim):
+    angles = 7 * torch.rand(tokens, dim // 2)
+    return Rotation(angles.cos(), angles.sin())
+
+
+@each_dtype
+@given(
+    tokens=st.integers(1, 14) | st.integers(15, 220),
+    out_size=st.integers(1, 150),
+    in_size=st.integers(1, 70) | st.integers(700, 1700),
+    biased=st.booleans(),
+    form=st.sampled_from(["plain", "residual", "gated"]),
+)
+@example(tokens=1, out_size=70, in_size=14336, biased=True, form="residual")
+@example(tokens=513, out_size=133, in_size=4096, biased=True, form="gated")
+def test_linear(dtype, tokens, out_size, in_size, biased, form):
+    rows = out_size * 2 if form == "gated" else out_size
+    weight, bias = random_weight(rows, in_size, dtype), torch.randn(rows) if biased else None
+    x, residual = torch.randn(tokens, in_size), torch.randn(tokens, out_size)
+
+    def compute(kernels):
+        if form == "gated":
+            return kernels.gated_linear(x, kernels.pack_gated(weight, bias))
+        added = residual.clone() if form == "residual" else None
+        return kernels.linear(x, kernels.pack(weight, bias), added)
+
+    assert_near(compute(NATIVE), compute(PLAIN))
+
+
+def test_the_gate_is_accurate_over_its_whole_range():
+    x = torch.cat([torch.linspace(-20, 20, 4001), torch.tensor([-1e30, -200, 200, 1e30])])[:, None]
+    matrix = NATIVE.pack_gated(torch.tensor([[1.0], [0.0]]), torch.tensor([0.0, 1.0]))
+    expected = torch.nn.functional.silu(x.double()).float()
+    assert_close(NATIVE.gated_linear(x, matrix), expected, rtol=2e-6, atol=1e-30)
+
+
+@each_dtype
+@pytest.mark.parametrize(("vocab", "hidden"), [(1, 1), (16, 8), (301, 37)])
+def test_embed_returns_the_rows_exactly(dtype, vocab, hidden):
+    weight, ids = random_weight(vocab, hidden, dtype), torch.randperm(vocab)
+    assert torch.equal(NATIVE.embed(ids, NATIVE.pack(weight, None)), weight[ids].float())
+
+
+@given(tokens=st.integers(1, 70), size=st.integers(1, 600), scale=st.sampled_from([0, 1e-3, 1e3]))
+def test_rms_norm(tokens, size, scale):
+    x, weight = scale * torch.randn(tokens, size), torch.randn(size)
+    assert_near(NATIVE.rms_norm(x, weight, 1e-5), PLAIN.rms_norm(x, weight, 1e-5))
+
+
+@each_dtype
+@settings(max_examples=30)
+@given(ragged_rows, st.integers(1, 3), st.integers(1, 4), head_dims, page_sizes, st.booleans())
+def test_rotate_and_store(dtype, spans, kv_heads, group, dim, page_size, normed):
+    page_size = min(page_size, 2**14 // dim)  # the whole pool is compared
+    rows, pages = scattered_rows([(cached % 40, new) for cached, new in spans], page_size)
+    batch = Batch.of(rows, page_size)
+    qkv = torch.randn(len(batch.slots), kv_heads * (group + 2) * dim)
+    rotation = random_rotation(len(qkv), dim)
+    norm = HeadNorm(torch.randn(dim), torch.randn(dim), 1e-6) if normed else None
+
+    def compute(kernels):
+        pool = torch.full((pages, kv_heads, LAYERS, 2, page_size, dim), 99, dtype=dtype)
+        return kernels.rotate_and_store(qkv.clone(), rotation, norm, batch, pool, LAYER), pool
+
+    (queries, pool), (plain_queries, plain_pool) = compute(NATIVE), compute(PLAIN)
+    assert_near(queries, plain_queries)
+    assert_near(pool, plain_pool, max(2e-5, torch.finfo(dtype).eps))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_stored_values_round_as_torch_does(dtype):
+    """Every float32 that is a tie or next to one, subnormals, infinities and NaNs included."""
+    tie = 1 << (15 if dtype == torch.bfloat16 else 12)
+    bits = torch.arange(-(2**31), 2**31, tie)[:, None] + torch.tensor([-1, 0, 1])
+    values = bits.int().view(torch.float32).view(-1, 256)
+    tokens = len(values)
+    pool = torch.zeros(1, 1, 1, 2, tokens, 256, dtype=dtype)
+    batch = Batch.of([Row([0] * tokens, 0, [0], None)], tokens)
+    NATIVE.rotate_and_store(values.repeat(1, 3), random_rotation(tokens, 256), None, batch, pool, 0)
+    assert_close(pool[0, 0, 0, 1], values.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@each_dtype
+@settings(max_examples=50)
+@given(ragged_rows, st.integers(1, 2), st.integers(1, 8), head_dims, page_sizes)
+@example([(0, 1), (0, 2), (31, 1), (32, 1), (256, 1), (47, 2), (0, 300)], 3, 3, 64, 16)
+@example([(9000, 1), (5000, 9)], 1, 71, 10, 7)
+def test_attend(dtype, spans, kv_heads, group, dim, page_size):
+    case = attention_case(spans, dtype, kv_heads, group, dim, page_size)
+    assert_near(attend(NATIVE, *case), attend(PLAIN, *case))
+
+
+def test_attend_survives_scores_that_would_overflow_exp():
+    queries, rows, pool = attention_case([(700, 1), (100, 60)], torch.float32)
+    case = 100 * queries, rows, pool
+    assert_near(attend(NATIVE, *case), attend(PLAIN, *case), 1e-3)
+
+
+def test_pool_offsets_past_32_bits():
+    shape = (2**21 + 9, 1, LAYERS, 2, 16, 24)
+    assert math.prod(shape) > 2**32
+    no_reserve = 0x4000  # Python names it from 3.13 on
+    memory = mmap.mmap(-1, 2 * math.prod(shape), flags=mmap.MAP_PRIVATE | no_reserve)
+    huge = torch.frombuffer(memory, dtype=torch.bfloat16).view(shape)
+    small = torch.zeros(3, *shape[1:], dtype=torch.bfloat16)
+    far_pages = [shape[0] - 1, 2**20, 5]
+    for start, tokens in [(0, 40), (40, 1)]:
+        qkv, rotation = torch.randn(tokens, 4 * 24), random_rotation(tokens, 24)
+        results = []
+        for pool, pages in [(huge, far_pages), (small, [0, 1, 2])]:
+            batch = Batch.of([Row([0] * tokens, start, pages, None)], 16)
+            queries = NATIVE.rotate_and_store(qkv.clone(), rotation, None, batch, pool, LAYER)
+            results.append(NATIVE.attend(queries, batch, pool, LAYER))
+        assert torch.equal(*results)
+    assert torch.equal(huge[far_pages], small)
+
+
+@each_dtype
+@pytest.mark.parametrize("threads", [1, 2, 3, 16])
+def test_results_depend_on_neither_batch_nor_threads(dtype, threads):
+    kernels = NativeKernels(threads)
+    x, matrix = torch.randn(230, 900), kernels.pack_gated(random_weight(202, 900, dtype), None)
+    parts = [NATIVE.gated_linear(part, matrix) for part in x.split([1, 2, 3, 4, 5, 8, 207])]
+    assert torch.equal(kernels.gated_linear(x, matrix), torch.cat(parts))
+
+    spans = [(900, 1), (10, 150), (3, 1), (300, 2)]
+    queries, rows, pool = attention_case(spans, dtype)
+    alone = zip(queries.split([new for _, new in spans]), rows, strict=True)
+    parts = [attend(NATIVE, row_queries, [row], pool) for row_queries, row in alone]
+    assert torch.equal(attend(kernels, queries, rows, pool), torch.cat(parts))
+
+
+@pytest.mark.parametrize("shared", [True, False], ids=["one team", "a team each"])
+def test_concurrent_callers(shared):
+    matrix = NATIVE.pack(random_weight(500, 64, torch.bfloat16), None)
+    cases = [
+        (torch.randn(1 + 9 * i, 64), attention_case([(300, 1), (20, 50)], torch.bfloat16))
+        for i in range(4)
+    ]
+    expected = [(NATIVE.linear(x, matrix), attend(NATIVE, *case)) for x, case in cases]
+
+    def call_often(inputs, outputs):
+        kernels = NATIVE if shared else NativeKernels(3)
+        for _ in range(200):
+            assert torch.equal(kernels.linear(inputs[0], matrix), outputs[0])
+            assert torch.equal(attend(kernels, *inputs[1]), outputs[1])
+
+    with ThreadPoolExecutor(len(cases)) as callers:
+        list(callers.map(call_often, cases, expected))
+
+
+def test_threads_sleep_when_idle_and_end_with_their_kernels():
+    def thread_ids():
+        return {task.name for task in Path("/proc/self/task").iterdir()}
+
+    def state(thread_id):
+        return Path(f"/proc/self/task/{thread_id}/stat").read_text().rpartition(")")[2].split()[0]
+
+    before = thread_ids()
+    kernels = NativeKernels(4)
+    started = thread_ids() - before
+    assert len(started) == 3
+    kernels.rms_norm(torch.ones(500, 8), torch.ones(8), 0)
+    # Should either wait never end, pytest's timeout fails the test.
+    while any(state(thread_id) != "S" for thread_id in started):
+        time.sleep(0.01)
+    del kernels
+    while started & thread_ids():
+        time.sleep(0.01)
+
+
+def test_bad_arguments_raise_before_memory_is_touched():
+    matrix = NATIVE.pack(torch.ones(5, 4), None)
+    for x in [torch.ones(2, 3), torch.ones(2, 4).half(), torch.ones(4, 2).T]:
+        with pytest.raises(ValueError, match="contiguous elements"):
+            NATIVE.linear(x, matrix)
+    for token_id in [-1, 5]:
+        with pytest.raises(IndexError, match="token id"):
+            NATIVE.embed(torch.tensor([token_id]), matrix)
+    pool, rotation = torch.zeros(2, 1, 1, 2, 4, 2), random_rotation(1, 2)
+    for page in [-1, 2]:
+        batch = Batch.of([Row([0], 0, [page], None)], 4)
+        with pytest.raises(IndexError, match="outside the pool"):
+            NATIVE.rotate_and_store(torch.ones(1, 6), rotation, None, batch, pool, 0)
+        with pytest.raises(IndexError, match="outside the pool"):
+            NATIVE.attend(torch.ones(1, 2), batch, pool, 0)
+    with pytest.raises(ValueError, match="layer 1"):
+        NATIVE.attend(torch.ones(1, 2), batch, pool, 1)
+    with pytest.raises(ValueError, match="threads"):
+        NativeKernels(0)
+
+
+def test_scratch_that_cannot_be_allocated_is_a_memory_error():
+    batch = Batch.of([Row([0], 0, [0], None)], 1)
+    tables = (t.data_ptr() for t in (batch.row_starts, batch.context_tokens, batch.page_tables))
+    pool = (0, 0, 1, 1, 1, 1, 2**55, 0)
+    with pytest.raises(MemoryError):
+        _avx2.attend(_avx2.start_team(1), pool, 0, 0, *tables, 1, 1, 1)
+
+
+def test_this_cpu_gets_native_kernels_and_torch_one_thread():
+    torch.set_num_threads(2)
+    assert isinstance(best_kernels(2), NativeKernels)
+    assert torch.get_num_threads() == 1
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "answer"),
+    [(_avx2, "cpu_is_supported", False), (sysconfig, "get_platform", "linux-aarch64")],
+)
+def test_other_cpus_get_plain_kernels_on_torchs_threads(monkeypatch, module, name, answer):
+    monkeypatch.setattr(module, name, lambda: answer)
+    assert isinstance(best_kernels(2), PlainKernels)
+    assert torch.get_num_threads() == 2
+
+
+def test_a_missing_module_is_a_startup_error(monkeypatch):
+    monkeypatch.delattr("engine.kernels._avx2")
+    monkeypatch.setitem(sys.modules, "engine.kernels._avx2", None)
+    with pytest.raises(StartupError, match=r"^the compiled CPU kernels .* reinstall kvrelay.*$"):
+        best_kernels(2)
