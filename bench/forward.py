@@ -1,0 +1,96 @@
+"""Times the forward pass on this machine's best kernels beside the plain ones.
+
+python -m bench.forward [--model NAME] [--dtype TYPE] [--threads N] [--rounds N]
+"""
+
+import argparse
+import functools
+import mmap
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from engine.batch import Row
+from engine.checkpoint import find_model
+from engine.kernels import best_kernels
+from engine.kernels.interface import Kernels
+from engine.kernels.plain import PlainKernels
+from engine.runner import Runner
+from wire.keys import pages_for
+from wire.sampling import Sampling
+
+PAGE_SIZE = 16
+PROMPT_TOKENS = 1024
+CHUNK_TOKENS = 512
+STEPS = 32
+STREAMS = 8
+STREAM_PAGES = pages_for(PROMPT_TOKENS + STEPS, PAGE_SIZE)
+
+
+def _row(stream: int, start_token: int, tokens: int, samples: bool = True) -> Row:
+    pages = list(range(stream, STREAMS * STREAM_PAGES, STREAMS))
+    token_ids = [position % 256 for position in range(start_token, start_token + tokens)]
+    return Row(token_ids, start_token, pages, Sampling() if samples else None)
+
+
+# Each is a list of steps. They start from zeroed pages, which cost as much as any others.
+WORKLOADS = {
+    "prefill 1k": [
+        [_row(0, start, CHUNK_TOKENS, samples=start + CHUNK_TOKENS == PROMPT_TOKENS)]
+        for start in range(0, PROMPT_TOKENS, CHUNK_TOKENS)
+    ],
+    "batch 1": [[_row(0, 64 + step, 1)] for step in range(STEPS)],
+    "batch 8 at 1k": [
+        [_row(stream, PROMPT_TOKENS + step, 1) for stream in range(STREAMS)]
+        for step in range(STEPS)
+    ],
+}
+
+
+class Contender(NamedTuple):
+    name: str
+    run: Callable[[list[Row]], object]
+    torch_threads: int
+
+    def tokens_per_s(self, steps: list[list[Row]]) -> float:
+        torch.set_num_threads(self.torch_threads)
+        start_s = time.perf_counter()
+        for rows in steps:
+            self.run(rows)
+        elapsed_s = time.perf_counter() - start_s
+        return sum(len(row.token_ids) for rows in steps for row in rows) / elapsed_s
+
+
+def _load(folder: Path, kernels: Kernels[Any], dtype: str) -> Contender:
+    runner = Runner(folder, kernels, dtype, PAGE_SIZE)
+    memory = mmap.mmap(-1, STREAMS * STREAM_PAGES * runner.layout.page_bytes)
+    run = functools.partial(runner.run, pool=runner.view_pool(memory).zero_())
+    return Contender(type(kernels).__name__, run, torch.get_num_threads())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Prints the forward pass's tokens a second.")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
+    parser.add_argument("--threads", type=int, default=torch.get_num_threads())
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+
+    folder = find_model(args.model, with_weights=True)
+    best = _load(folder, best_kernels(args.threads), args.dtype)
+    torch.set_num_threads(args.threads)
+    plain = _load(folder, PlainKernels(), args.dtype)
+
+    print(f"tokens/s, best of {args.rounds}, {args.dtype}, {args.threads} threads")
+    print(f"{'':16}{best.name:>16}{plain.name:>16}")
+    for name, steps in WORKLOADS.items():
+        # In turns, so that a noisy neighbour slows both alike.
+        rounds = [(best.tokens_per_s(steps), plain.tokens_per_s(steps)) for _ in range(args.rounds)]
+        print(f"{name:16}", *(f"{max(rates):16.0f}" for rates in zip(*rounds, strict=True)), sep="")
+
+
+if __name__ == "__main__":
+    main()
