@@ -42,14 +42,14 @@ class NativeKernels:
 
     def embed(self, token_ids: Tensor, table: NativeMatrix) -> Tensor:
         tokens = token_ids.numel()
-        out = torch.empty(tokens, table.in_size)
+        out = torch.empty(tokens, table.in_size, dtype=torch.float32)
         _avx2.embed(table.fields, _address(token_ids, tokens, torch.int64), out.data_ptr(), tokens)
         return out
 
     def linear(self, x: Tensor, matrix: NativeMatrix, residual: Tensor | None = None) -> Tensor:
         tokens = x.shape[0]
         if residual is None:
-            out = torch.empty(tokens, matrix.out_size)
+            out = x.new_empty(tokens, matrix.out_size)
             added, target = 0, out.data_ptr()
         else:
             out = residual
@@ -83,7 +83,7 @@ class NativeKernels:
         kv_heads, dim = fields[3], fields[6]
         tokens, size = qkv.shape
         heads = size // dim - 2 * kv_heads
-        queries = torch.empty(tokens, heads * dim)
+        queries = qkv.new_empty(tokens, heads * dim)
         _avx2.rotate_and_store(
             self._team,
             fields,
