@@ -28,4 +28,6 @@ kernels = Extension(
 setup(
     ext_modules=[kernels] if sysconfig.get_platform() == "linux-x86_64" else [],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
+    # The C sources belong in the source archive alone.
+    include_package_data=False,
 )
