@@ -25,7 +25,7 @@ from wire.sampling import Sampling
 PAGE_SIZE = 16
 PROMPT_TOKENS = 1024
 CHUNK_TOKENS = 512
-STEPS = 32
+STEPS = 16
 STREAMS = 8
 STREAM_PAGES = pages_for(PROMPT_TOKENS + STEPS, PAGE_SIZE)
 
