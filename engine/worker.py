@@ -10,6 +10,7 @@ import socket
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, Generic, TypeVar
@@ -61,10 +62,13 @@ class Worker(ABC, Generic[SchedulerT]):
 
     async def run(self) -> None:
         """Steps until cancelled. If a step raises, every call ends, so that no peer waits on."""
+        # Not the loop's own executor, whose few threads are for transfers.
+        thread = ThreadPoolExecutor(1, thread_name_prefix="step")
         try:
-            await asyncio.to_thread(self._step_loop)
+            await self._loop.run_in_executor(thread, self._step_loop)
         finally:
             self._inbox.put(None)
+            thread.shutdown(wait=False)
             await self._server.stop(grace=None)
 
     def post(self, event: Callable[..., None], *args: object) -> None:
