@@ -4,6 +4,7 @@ import functools
 import random
 
 import pytest
+import tokenizers
 import torch
 import transformers
 
@@ -12,6 +13,7 @@ from engine.checkpoint import find_model
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LOGPROB_TOLERANCE = 1e-3
 TINY_VOCAB = 300
+TINY_END_TOKEN = 2
 
 _LLAMA3_ROPE = {
     "rope_type": "llama3",
@@ -62,7 +64,23 @@ def save_tiny_model(folder, family, seed=0, **overrides):
             if parameter.ndim == 1:
                 parameter += 0.2 * torch.randn_like(parameter)
     model.save_pretrained(folder, max_shard_size="100KB")
+    _byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def _byte_tokenizer():
+    """One token a byte, so that a random model's output is full of split and broken characters."""
+    pieces = ["<pad>", "<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({p: i for i, p in enumerate(pieces)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        chat_template="{% for m in messages %}<s>{{ m.role }}: {{ m.content }}</s>{% endfor %}<s>",
+    )
 
 
 def random_prompt(seed, tokens):

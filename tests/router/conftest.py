@@ -1,21 +1,19 @@
 import logging
-import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
 from transformers import AutoTokenizer
 
+from engine.checkpoint import find_model
 from router.tokenizer import Tokenizer
+from tests.models import SMOLLM
 from tests.router.rig import CHAT, MODEL, TEXT, Rig
 from wire.settings import Settings
 
 
 @pytest.fixture(scope="session")
 def tokenizer_folder():
-    patterns = ["*.json", "*.txt", "*.jinja"]
-    return Path(snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=patterns))
+    return find_model(SMOLLM, with_weights=False)
 
 
 @pytest.fixture(scope="session")
@@ -32,8 +30,6 @@ def reference(tokenizer_folder):
 def make_rig(tokenizer, caplog):
     """Starts a router. `prefill` and `decode` give each worker's departures from the usual."""
     rigs = []
-    # The official client says this of every text completion.
-    warnings.filterwarnings("ignore", "deprecated$", DeprecationWarning)
 
     def make(prefill=({},), decode=({},), attach=True, **settings):
         rig = Rig(Settings(MODEL, prefill=len(prefill), decode=len(decode), **settings), tokenizer)

@@ -1,0 +1,78 @@
+import pytest
+from transformers import AutoTokenizer
+
+from tests.cluster.answers import SETTINGS, check_answers
+from tests.models import FAMILIES, TINY_END_TOKEN, random_prompt, reference_logprobs
+
+
+@pytest.mark.parametrize("transport", ["shm", "mooncake"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_answers_equal_transformers(make_rig, threads, family, transport):
+    check_answers(make_rig(family, transport=transport, **SETTINGS), threads)
+
+
+def test_answers_equal_transformers_with_no_prefill_worker(make_rig, threads):
+    check_answers(make_rig(prefill=0, **SETTINGS), threads, handed_off=False)
+
+
+@pytest.mark.parametrize("page_size", [1, 7, 256])
+def test_other_page_sizes(make_rig, page_size):
+    rig, prompt = make_rig(page_size=page_size), random_prompt(0, 300)
+    cached = [rig.checked(prompt, 10).cached_tokens for _ in range(2)]
+    assert cached == [0, 299 // page_size * page_size]
+
+
+def test_a_salt_keeps_caches_apart(make_rig):
+    rig, prompt = make_rig(), random_prompt(0, 40)
+    replies = [rig.checked(prompt, 2, cache_salt=salt) for salt in "aba"]
+    assert [reply.cached_tokens for reply in replies] == [0, 0, 32]
+    assert [reply.kvrelay["transferred_tokens"] for reply in replies] == [40, 40, 8]
+
+
+def test_a_seed_gives_one_answer_split_or_not_and_no_seed_gives_many(make_rig):
+    split, whole, prompt = make_rig(), make_rig(prefill=0), random_prompt(0, 40)
+    options = {"temperature": 1.2, "top_k": 40, "top_p": 0.9}
+    seeded = [rig.checked(prompt, 30, seed=-7, **options) for rig in (split, split, whole)]
+    assert len({tuple(reply.token_ids) for reply in seeded}) == 1
+    best_40 = reference_logprobs(split.folder, prompt, seeded[0].token_ids).topk(40).indices
+    assert all(token in best for token, best in zip(seeded[0].token_ids, best_40, strict=True))
+    unseeded = [split.checked(prompt, 30, **options) for _ in range(2)]
+    assert len({tuple(reply.token_ids) for reply in (seeded[0], *unseeded)}) == 3
+
+
+def test_the_first_token_can_end_a_request(make_rig):
+    split, whole = make_rig(), make_rig(prefill=0)
+
+    def first_prompt(accept):
+        prompts = (random_prompt(seed, 20) for seed in range(5000))
+        return next(p for p in prompts if accept(reference_logprobs(split.folder, p, [0]).argmax()))
+
+    ends_at_once = first_prompt(lambda token: token == TINY_END_TOKEN)
+    says_a_letter = first_prompt(lambda token: 35 <= token <= 60)
+    letter = whole.checked(says_a_letter, 1)
+    assert letter.text.isalpha()
+    for prompt, max_tokens, options, text, finish_reason in [
+        (says_a_letter, 1, {}, letter.text, "length"),
+        (says_a_letter, 50, {"stop": letter.text}, "", "stop"),
+        (says_a_letter, 50, {"stop_token_ids": letter.token_ids}, "", "stop"),
+        (ends_at_once, 50, {"ignore_eos": False}, "", "stop"),
+    ]:
+        for rig in (split, whole):
+            for stream in (False, True):
+                reply = rig.complete(prompt, max_tokens, stream, **options)
+                rig.check(reply)
+                assert (reply.text, reply.finish_reason) == (text, finish_reason)
+                assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (20, 1)
+    split.assert_drained(random_prompt(1, 1023))
+
+
+def test_streamed_text_equals_the_whole_text_however_bytes_fall(make_rig):
+    rig = make_rig()
+    tokenizer = AutoTokenizer.from_pretrained(rig.folder)
+    characters = set()
+    for seed in range(12):
+        options = {"temperature": 2, "seed": seed}
+        whole, streamed = (rig.complete([9], 60, stream, **options) for stream in (False, True))
+        assert streamed.text == whole.text == tokenizer.decode(whole.token_ids, True)
+        characters |= set(whole.text)
+    assert any(0x7F < ord(character) < 0xFFFD for character in characters)

@@ -1,0 +1,150 @@
+"""The hand-off's races and failures, each forced at its exact moment."""
+
+import json
+import socket
+import threading
+
+import grpc
+import openai
+import pytest
+
+from kvstore.shm_transport import ShmTransport
+from kvstore.transport import TransferError
+from tests.cluster.api import wait_until
+from tests.cluster.rig import on_worker_loop
+from tests.models import random_prompt
+from wire import relay_pb2 as pb
+from wire import rpc
+
+
+@pytest.fixture
+def slow_read(monkeypatch):
+    """Holds the first read until `go` is set."""
+    started, go = threading.Event(), threading.Event()
+    real_read = ShmTransport.read
+
+    def read(*args):
+        if not started.is_set():
+            started.set()
+            go.wait()
+        real_read(*args)
+
+    monkeypatch.setattr(ShmTransport, "read", read)
+    yield started, go
+    go.set()
+
+
+def send_and_leave(rig, prompt, leave_when):
+    body = json.dumps({"prompt": prompt, "max_tokens": 5})
+    with socket.create_connection((rig.http.base_url.host, rig.http.base_url.port)) as client:
+        head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"
+        client.sendall((head + body).encode())
+        wait_until(leave_when)
+
+
+def test_a_late_read_never_lands_in_the_next_requests_pages(make_rig, threads, slow_read):
+    started, go = slow_read
+    rig = make_rig(decode_cache_tokens=128)
+    send_and_leave(rig, random_prompt(0, 120), leave_when=started.is_set)
+    wait_until(lambda: not rig.metric("queued_requests"))
+    following = threads.submit(rig.checked, random_prompt(1, 120), 5)
+    wait_until(lambda: rig.metric("queued_requests", queue="reservation") == 1)
+    assert rig.metric("kv_pages", worker="decode-0", state="held") == 8
+    go.set()
+    following.result()
+    rig.assert_drained(random_prompt(2, 127))
+
+
+def test_pages_read_after_their_lease_ended_are_not_used(make_rig, threads, slow_read):
+    started, go = slow_read
+    rig = make_rig(prefill_cache_tokens=128)
+    robbed = threads.submit(rig.complete, random_prompt(0, 120), 5)
+    assert started.wait(60)
+    prefill = rig.workers["prefill-0"]
+    prefill.post(lambda: prefill._release(*prefill._jobs.values()))
+    rig.checked(random_prompt(1, 120), 5)  # in the same pages
+    go.set()
+    rig.check(robbed.result(), recoveries=1)
+    rig.assert_drained(random_prompt(2, 128))
+
+
+def test_a_failed_read_changes_neither_a_sampled_answer_nor_the_hits(make_rig, monkeypatch):
+    rig, prompt = make_rig(), random_prompt(0, 100)
+    expected = rig.checked(prompt, 20, temperature=1, seed=1, cache_salt="other")
+
+    def fail(*_):
+        raise TransferError("the link broke")
+
+    monkeypatch.setattr(ShmTransport, "read", fail)
+    reply = rig.complete(prompt, 20, temperature=1, seed=1)
+    rig.check(reply, greedy=False, recoveries=1)
+    assert reply.token_ids == expected.token_ids
+    assert (reply.cached_tokens, reply.kvrelay["prefill_worker"]) == (0, None)
+    rig.assert_drained()
+
+
+def test_leaving_frees_a_request_that_waits_in_any_queue(make_rig):
+    rig = make_rig()
+    for paused, queue in [("decode-0", "bootstrap"), ("prefill-0", "transfer")]:
+
+        def waiting(queue=queue):
+            return rig.metric("queued_requests", queue=queue)
+
+        with rig.paused(paused):
+            send_and_leave(rig, random_prompt(0, 50), leave_when=waiting)
+            wait_until(lambda: not waiting())
+        rig.assert_drained()
+
+
+def test_decode_goes_on_without_its_prefill_worker(make_rig, threads):
+    rig = make_rig()
+    with rig.paused("prefill-0"):
+        stranded = threads.submit(rig.complete, random_prompt(0, 50), 5)
+        wait_until(lambda: rig.metric("queued_requests", queue="transfer"))
+        rig.stop_worker("prefill-0")
+        rig.check(stranded.result(), recoveries=1)
+    assert rig.checked(random_prompt(1, 50), 5).kvrelay["prefill_worker"] is None
+    rig.assert_drained()
+
+
+def test_a_lost_decode_worker_is_an_error_and_frees_the_prefill_worker(make_rig, threads):
+    rig = make_rig()
+    with rig.paused("decode-0"):
+        stranded = threads.submit(rig.complete, random_prompt(0, 50), 5)
+        wait_until(lambda: rig.metric("queued_requests", queue="bootstrap"))
+        rig.stop_worker("decode-0")
+        with pytest.raises(openai.InternalServerError, match="decode-0"):
+            stranded.result()
+    rig.assert_drained()
+
+
+def test_a_worker_checks_requests_itself_and_frees_those_of_a_router_that_left(make_rig):
+    rig = make_rig(prefill_cache_tokens=64)
+    prompts = {"empty": [], "unknown": [300], "long": [3] * 1024, "large": [3] * 65, "good": [3]}
+
+    async def submit_and_leave():
+        async with rpc.open_channel(rig.addresses["prefill-0"]) as channel:
+            call = rpc.ATTACH.call(channel)
+            await call.read()
+            submits = [pb.Submit(request_id=k, prompt=v, max_tokens=1) for k, v in prompts.items()]
+            await call.write(pb.Command(submit=submits))
+            return await call.read()
+
+    update = on_worker_loop(submit_and_leave())
+    refused = {output.request_id for output in update.outputs if output.finish == pb.REFUSED}
+    assert refused == prompts.keys() - {"good"}
+    assert update.stats.queued_requests["bootstrap"] == 1
+    wait_until(lambda: not rig.workers["prefill-0"].scheduler.queues["bootstrap"])
+    rig.assert_drained(random_prompt(0, 64))
+
+
+def test_a_worker_of_another_model_gets_no_pages(make_rig):
+    rig = make_rig()
+
+    async def pull():
+        async with rpc.open_channel(rig.addresses["prefill-0"]) as channel:
+            call = rpc.HANDOFF.call(channel)
+            await call.write(pb.Pull(request_id="a", chain_seed=b"other"))
+            return await call.code()
+
+    assert on_worker_loop(pull()) == grpc.StatusCode.FAILED_PRECONDITION

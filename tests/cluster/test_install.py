@@ -1,0 +1,67 @@
+"""The distribution, installed outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.cluster.process import Serve
+from tests.models import random_prompt
+
+CHECKOUT = Path(__file__).parents[2]
+
+
+def run(*command, cwd=None):
+    return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+@pytest.fixture
+def source(tmp_path):
+    """What a commit of the work tree would hold, and no build output."""
+    source = tmp_path / "source"
+    for name in run("git", "ls-files", "-co", "--exclude-standard", cwd=CHECKOUT).splitlines():
+        if (CHECKOUT / name).exists():
+            (source / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(CHECKOUT / name, source / name)
+    return source
+
+
+def as_wheel(source):
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=source)  # by way of the sdist
+    [wheel] = source.glob("dist/*.whl")
+    return wheel
+
+
+def as_git_url(source):
+    run("git", "init", "-q", cwd=source)
+    run("git", "add", ".", cwd=source)
+    run("git", "-c", "user.name=test", "-c", "user.email=", "commit", "-qm", "test", cwd=source)
+    return f"git+file://{source}"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_it_serves_from_a_folder_with_the_users_own_modules(source, tmp_path, tiny_model, package):
+    venv = tmp_path / "venv"
+    run(sys.executable, "-m", "venv", "--without-pip", venv)
+    # Borrows our dependencies. Their .pth files are not read, so the checkout stays out of sight.
+    [site_packages] = venv.glob("lib/*/site-packages")
+    (site_packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    pip = [venv / "bin/python", "-m", "pip", "install", "--no-deps", "--no-build-isolation"]
+    run(*pip, "--ignore-installed", package(source), cwd=tmp_path)
+    shutil.rmtree(source)
+
+    home = tmp_path / "home"
+    shutil.copytree(tiny_model("qwen2"), home / "model")
+    for name in ("router", "engine", "wire", "deploy"):
+        (home / f"{name}.py").write_text("raise SystemExit('the wrong module')")
+    with Serve("--model", "model", command=[venv / "bin/kvrelay"], cwd=home) as serve:
+        api = serve.ready(home / "model")
+        assert api.checked(random_prompt(0, 40), 5).kvrelay["transferred_tokens"] == 40
+        for worker in api.http.get("/admin/workers").json()["workers"]:
+            mapped = [file.path for file in psutil.Process(*worker["pids"]).memory_maps()]
+            assert any(path.startswith(f"{site_packages}/engine/") for path in mapped)

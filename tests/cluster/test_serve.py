@@ -1,0 +1,166 @@
+"""Whole clusters on Ray."""
+
+import ipaddress
+import json
+import os
+import re
+import signal
+import subprocess
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+from transformers import AutoTokenizer
+
+from tests.cluster.answers import SETTINGS, check_answers
+from tests.cluster.api import wait_until
+from tests.cluster.process import KVRELAY, Serve, run_kvrelay
+from tests.models import SMOLLM, assert_reference, random_prompt
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def temp_root():
+    """Short, unlike `tmp_path`: Ray's sockets live below it."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+def run_folders(temp_root):
+    return set(temp_root.glob("kvrelay-*"))
+
+
+@pytest.mark.parametrize("transport", ["shm", "mooncake"])
+def test_smollm_equals_transformers(smollm, threads, transport):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+    with Serve("--model", SMOLLM, "--dtype", "float32", "--transport", transport, *flags) as serve:
+        api = serve.ready(smollm)
+        check_answers(api, threads)
+        check_chat(api, AutoTokenizer.from_pretrained(smollm))
+        workers = api.http.get("/admin/workers").json()["workers"]
+        for worker in workers:
+            process = psutil.Process(*worker["pids"])
+            assert process.cmdline()[0].startswith("ray::WorkerActor")
+            has_mooncake = any("mooncake" in mapped.path for mapped in process.memory_maps())
+            assert has_mooncake == (transport == "mooncake")
+        assert serve.stop(signal.SIGTERM) == 0
+        assert not serve.survivors()
+
+
+def check_chat(api, tokenizer):
+    messages = [{"role": "user", "content": "Repeat this exactly: 鱻龘🦜 こんにちは 🎉"}]
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    ask = {"model": SMOLLM, "messages": messages, "temperature": 0, "max_tokens": 30}
+    reply = api.client.chat.completions.create(
+        **ask, logprobs=True, extra_body={"return_token_ids": True}
+    )
+    [choice] = reply.choices
+    logprobs = [entry.logprob for entry in choice.logprobs.content]
+    assert_reference(api.folder, prompt, choice.token_ids, logprobs)
+    assert choice.message.content == tokenizer.decode(choice.token_ids, skip_special_tokens=True)
+    chunks = api.client.chat.completions.create(**ask, stream=True)
+    assert "".join(chunk.choices[0].delta.content for chunk in chunks) == choice.message.content
+
+    # A character that begins with prefill's token and ends with decode's, whole and then cut.
+    parrots = tokenizer.encode("🦜🦜🦜🦜🦜🦜")
+    parrot_tokens = len(parrots) // 6
+    assert parrot_tokens > 1
+    for stream in (False, True):
+        assert api.complete(parrots, 2 * parrot_tokens, stream).text == "🦜🦜"
+        assert api.complete(parrots, parrot_tokens + 1, stream).text == "🦜\ufffd"
+
+
+def test_the_default_cluster_stays_on_loopback_and_ctrl_c_leaves_nothing(
+    smollm, tmp_path, temp_root
+):
+    trace = tmp_path / "trace"
+    strace = ["strace", "-f", "--seccomp-bpf", "-e", "connect,bind,sendto,sendmsg,sendmmsg", "-s0"]
+    shared_files = set(Path("/dev/shm").iterdir())
+    env = {"HF_HUB_OFFLINE": "1", "TMPDIR": str(temp_root)}
+    with Serve("--model", SMOLLM, command=[*strace, "-o", trace, KVRELAY], env=env) as serve:
+        api = serve.ready(smollm)
+        assert "Starting Ray" in serve.log
+        curl = subprocess.run(serve.curl, shell=True, capture_output=True, check=True)
+        assert json.loads(curl.stdout)["kvrelay"]["prefill_worker"] == "prefill-0"
+        check_chat_and_status_commands(api)
+        listening = [
+            connection.laddr.ip
+            for process in serve.family
+            for connection in process.net_connections()
+            if connection.status == psutil.CONN_LISTEN
+        ]
+        assert len(listening) > 3
+        assert all(map(is_loopback, listening))
+        assert len(run_folders(temp_root)) == 1
+        assert serve.stop() == 0
+        assert "Traceback" not in serve.log
+        assert not serve.survivors()
+    assert not run_folders(temp_root)
+    assert set(Path("/dev/shm").iterdir()) <= shared_files
+    calls = [line for line in trace.read_text().splitlines() if " bind(" not in line]
+    contacted = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', "\n".join(calls)))
+    assert contacted
+    assert all(map(is_loopback, contacted)), contacted
+
+
+def is_loopback(host):
+    return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+
+
+def check_chat_and_status_commands(api):
+    turns = "What is the capital of France?\nAnd of Spain?\n"
+    chat = run_kvrelay("chat", "--url", api.url, "--temperature=0", "--max-tokens=12", input=turns)
+    assert "Paris" in chat.stdout
+    first, second = map(int, re.findall(r"(\d+) of \d+ prompt tokens cached \| TTFT", chat.stdout))
+    assert second > first
+    api.assert_drained()
+    status = json.loads(run_kvrelay("status", "--json", env={"KVRELAY_URL": api.url}).stdout)
+    assert status["hit_rate"] == (first + second) / api.metric("prompt_tokens_total")
+    assert {worker["id"]: worker["pages"]["held"] for worker in status["workers"]} == {
+        "prefill-0": 0,
+        "decode-0": 0,
+    }
+    table = run_kvrelay("status", "--url", api.url).stdout
+    assert "decode-0" in table
+    assert f"Hit rate {status['hit_rate']:.1%}" in table
+
+
+def test_the_next_start_clears_up_after_a_kill(tiny_model, tmp_path, temp_root):
+    folder = tiny_model("qwen3")
+    config = tmp_path / "kvrelay.yaml"
+    config.write_text(
+        f"model: {folder}\nprefill: 5\ndtype: float32\nserved-model-name: it's mine\n"
+    )
+    env = {"TMPDIR": str(temp_root), "KVRELAY_PREFILL": "0"}
+    shared_files = set(Path("/dev/shm").iterdir())
+    with Serve("--config", config, env=env) as killed:
+        api = killed.ready(folder)
+        [worker] = api.http.get("/admin/workers").json()["workers"]
+        os.kill(*worker["pids"], signal.SIGSTOP)  # so that it cannot notice and leave by itself
+        killed.stop(signal.SIGKILL)
+        abandoned = run_folders(temp_root)
+        assert abandoned
+
+        with Serve("--config", config, env=env) as serve:
+            api = serve.ready(folder)
+            assert not killed.survivors()
+            assert not abandoned & run_folders(temp_root)
+            assert api.model == "it's mine"
+            assert api.checked(random_prompt(0, 40), 5).kvrelay["prefill_worker"] is None
+            curl = subprocess.run(serve.curl, shell=True, capture_output=True, check=True)
+            assert json.loads(curl.stdout)["model"] == "it's mine"
+    assert not run_folders(temp_root)
+    assert set(Path("/dev/shm").iterdir()) <= shared_files
+
+
+@pytest.mark.parametrize("starting", ["gcs_server", "raylet"])
+def test_ctrl_c_during_start_up_leaves_nothing(tiny_model, temp_root, starting):
+    with Serve("--model", tiny_model("qwen3"), env={"TMPDIR": str(temp_root)}) as serve:
+        main = psutil.Process(serve.process.pid)
+        wait_until(lambda: any(child.name() == starting for child in main.children()), 120)
+        assert serve.stop() == 0
+        assert "Traceback" not in serve.log
+        assert not serve.survivors()
+    assert not run_folders(temp_root)
