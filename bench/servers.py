@@ -1,0 +1,53 @@
+"""Starts a server on loopback for the length of a benchmark."""
+
+import contextlib
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import httpx
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+KVRELAY_SERVE = [str(Path(sys.executable).with_name("kvrelay")), "serve"]
+_START_TIMEOUT_S = 600
+
+
+class Server(NamedTuple):
+    pid: int
+    client: httpx.Client
+
+
+@contextlib.contextmanager
+def running(command: Sequence[str], ready_path: str) -> Iterator[Server]:
+    """Runs `command` with --host and --port added, and yields once `ready_path` answers 200."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with (
+        tempfile.TemporaryFile("w+") as log,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client,
+        subprocess.Popen(
+            [*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log
+        ) as process,
+    ):
+        try:
+            deadline_s = time.monotonic() + _START_TIMEOUT_S
+            while not _answers(client, ready_path):
+                if process.poll() is not None or time.monotonic() > deadline_s:
+                    log.seek(0)
+                    sys.exit(f"{command[0]} did not start:\n{log.read()[-2000:]}")
+                time.sleep(0.2)
+            yield Server(process.pid, client)
+        finally:
+            process.terminate()
+
+
+def _answers(client: httpx.Client, path: str) -> bool:
+    try:
+        return client.get(path).is_success
+    except httpx.TransportError:
+        return False
