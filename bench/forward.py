@@ -5,7 +5,6 @@ python -m bench.forward [--model NAME] [--dtype TYPE] [--threads N] [--rounds N]
 
 import argparse
 import functools
-import mmap
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,12 +12,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from bench.servers import DEFAULT_MODEL
 from engine.batch import Row
 from engine.checkpoint import find_model
 from engine.kernels import best_kernels
 from engine.kernels.interface import Kernels
 from engine.kernels.plain import PlainKernels
 from engine.runner import Runner
+from kvstore.memory import private_memory
 from wire.keys import pages_for
 from wire.sampling import Sampling
 
@@ -66,14 +67,14 @@ class Contender(NamedTuple):
 
 def _load(folder: Path, kernels: Kernels[Any], dtype: str) -> Contender:
     runner = Runner(folder, kernels, dtype, PAGE_SIZE)
-    memory = mmap.mmap(-1, STREAMS * STREAM_PAGES * runner.layout.page_bytes)
+    memory = private_memory(STREAMS * STREAM_PAGES * runner.layout.page_bytes)
     run = functools.partial(runner.run, pool=runner.view_pool(memory).zero_())
     return Contender(type(kernels).__name__, run, torch.get_num_threads())
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Prints the forward pass's tokens a second.")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=3)

@@ -19,6 +19,8 @@ _ENVIRONMENT = {
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
     # The controller reports a worker's failure itself, in one line.
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",
+    # Ray would run actors at a low priority, where any other busy process starves them.
+    "RAY_worker_niceness": "0",
     # Under `uv run`, Ray would build a new environment for each actor.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }

@@ -6,7 +6,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from kvstore.transport import Piece, TransferError, private_memory
+from kvstore.memory import private_memory
+from kvstore.transport import Piece, TransferError
 from wire.errors import StartupError
 
 # A wait that times out does not cancel its read, which may write its destination much later. So

@@ -10,7 +10,8 @@ import secrets
 from collections.abc import Sequence
 from pathlib import Path
 
-from kvstore.transport import Piece, TransferError, private_memory
+from kvstore.memory import private_memory
+from kvstore.transport import Piece, TransferError
 
 
 class ShmTransport:

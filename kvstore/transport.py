@@ -1,6 +1,5 @@
 """How a decode worker reads pages from a prefill worker's pool."""
 
-import contextlib
 import mmap
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -41,11 +40,3 @@ def pieces_of(
             pieces.append(Piece(remote * page_bytes, local * page_bytes, page_bytes))
         following = (remote + 1, local + 1)
     return pieces
-
-
-def private_memory(size_bytes: int) -> mmap.mmap:
-    memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
-    # Attention reads a few kilobytes of each page, and would miss the TLB on every one.
-    with contextlib.suppress(OSError):  # a kernel without huge pages
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return memory

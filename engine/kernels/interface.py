@@ -60,7 +60,8 @@ class Kernels(Protocol[Matrix]):
     ) -> Tensor:
         """Writes keys and values to the pool, and returns the queries as [tokens, heads * dim].
 
-        `qkv` is [tokens, (heads + 2 * KV heads) * dim]. RoPE pairs element i with i + dim / 2.
+        `qkv` is [tokens, (heads + 2 * KV heads) * dim], and may be overwritten. RoPE pairs element
+        i with i + dim / 2.
         """
 
     def attend(self, queries: Tensor, batch: Batch, pool: Tensor, layer: int) -> Tensor:

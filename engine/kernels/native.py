@@ -1,7 +1,5 @@
 """The kernels compiled for AVX2. This side allocates, and checks what it hands over by address."""
 
-import contextlib
-import mmap
 from typing import NamedTuple
 
 import torch
@@ -10,6 +8,7 @@ from torch import Tensor
 from engine.batch import Batch
 from engine.kernels import _avx2
 from engine.kernels.interface import HeadNorm, Rotation
+from kvstore.memory import private_memory
 
 # As in csrc/kernels.h.
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
@@ -131,9 +130,7 @@ class NativeKernels:
     def _allocate(self, size_bytes: int) -> Tensor:
         """Memory on huge pages, which matrices share because many are smaller than one."""
         if size_bytes > len(self._arena):
-            memory = mmap.mmap(-1, max(size_bytes, _ARENA_BYTES), flags=mmap.MAP_PRIVATE)
-            with contextlib.suppress(OSError):  # Linux can be built without huge pages.
-                memory.madvise(mmap.MADV_HUGEPAGE)
+            memory = private_memory(max(size_bytes, _ARENA_BYTES))
             self._arena = torch.frombuffer(memory, dtype=torch.uint8)
         taken = self._arena[:size_bytes]
         self._arena = self._arena[size_bytes + -size_bytes % _LINE_BYTES :]
