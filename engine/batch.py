@@ -27,14 +27,20 @@ class Row:
 
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Rows laid end to end. Every tensor is contiguous."""
+    """Rows laid end to end. Every tensor is contiguous.
+
+    On a GPU a row may be padding: one token whose slot is -1, with a context of 0.
+    """
 
     token_ids: torch.Tensor  # [tokens] int64
     positions: torch.Tensor  # [tokens] int64
     slots: torch.Tensor  # [tokens] int64: page * page_size + offset, where a token's KV goes
     row_starts: torch.Tensor  # [rows + 1] int32: each row's first token in the batch
     context_tokens: torch.Tensor  # [rows] int32: each row's end_token
-    page_tables: torch.Tensor  # [rows, most pages] int32, padded with zeros
+    page_tables: torch.Tensor  # [rows, most pages] int32, padded with any page
+    # Known on the host, so that choosing kernels and grids never waits for a device.
+    most_row_tokens: int
+    single_token_rows: int
 
     @classmethod
     def of(cls, rows: Sequence[Row], page_size: int) -> "Batch":
@@ -53,4 +59,6 @@ class Batch:
             row_starts=torch.from_numpy(np.cumsum([0, *lengths], dtype=np.int32)),
             context_tokens=torch.tensor(ends, dtype=torch.int32),
             page_tables=torch.from_numpy(tables),
+            most_row_tokens=max(lengths),
+            single_token_rows=lengths.count(1),
         )

@@ -1,0 +1,18 @@
+"""These tests run on a GPU where there is one, and in Triton's interpreter where there is none.
+
+They import nothing that a bare GPU machine lacks: no Ray, FastAPI, pydantic or hypothesis.
+"""
+
+import os
+
+import pytest
+import torch
+
+# Triton reads it when a kernel is defined, so it is set before any test module is imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda")
