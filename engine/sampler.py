@@ -16,9 +16,11 @@ from wire.sampling import Sampling, Token
 _Floats = npt.NDArray[np.float32]
 _Ids = npt.NDArray[np.int64]
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 # Noise spans less than this, so a token this far below the best one cannot be drawn.
-_NOISE_SPAN = 41.0
+NOISE_SPAN = 41.0
+# Below this, dividing would overflow, and the draw is greedy in all but name.
+LOWEST_TEMPERATURE = 1e-6
 
 
 def sample(logits: torch.Tensor, draws: Sequence[tuple[Sampling, int]]) -> list[Token]:
@@ -30,8 +32,8 @@ def sample(logits: torch.Tensor, draws: Sequence[tuple[Sampling, int]]) -> list[
 
 
 def gumbel_noise(seed: int, position: int, token_ids: _Ids) -> npt.NDArray[np.float64]:
-    stream = _mix(_mix(np.array([seed], np.uint64)) + np.array([position + 1], np.uint64) * _GOLDEN)
-    bits = _mix(stream + (token_ids + 1).astype(np.uint64) * _GOLDEN)
+    stream = _mix(_mix(np.array([seed], np.uint64)) + np.array([position + 1], np.uint64) * GOLDEN)
+    bits = _mix(stream + (token_ids + 1).astype(np.uint64) * GOLDEN)
     uniform = ((bits >> np.uint64(12)).view(np.int64) + 0.5) * 2.0**-52  # never 0 or 1
     noise: npt.NDArray[np.float64] = -np.log(-np.log(uniform))
     return noise
@@ -45,8 +47,7 @@ def _mix(x: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
 
 
 def _draw(logits: _Floats, sampling: Sampling, position: int) -> int:
-    # Below this, dividing would overflow, and the draw is greedy in all but name.
-    if sampling.temperature < 1e-6:
+    if sampling.temperature < LOWEST_TEMPERATURE:
         return int(logits.argmax())
     scores = (logits - logits.max()) / np.float32(sampling.temperature)
     # Not `>=`: should the model yield NaN, there must still be a candidate.
@@ -57,7 +58,7 @@ def _draw(logits: _Floats, sampling: Sampling, position: int) -> int:
 
 def _lowest_kept(scores: _Floats, sampling: Sampling) -> float:
     """The score at which top-k, then top-p, then min-p cut off. The best score is 0."""
-    lowest = -_NOISE_SPAN
+    lowest = -NOISE_SPAN
     if 0 < sampling.top_k < len(scores):
         lowest = max(lowest, float(np.partition(scores, -sampling.top_k)[-sampling.top_k]))
     if sampling.top_p < 1:

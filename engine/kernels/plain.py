@@ -58,28 +58,56 @@ class PlainKernels:
         pool[pages, :, layer, 1, offsets] = values.to(pool.dtype)
         return _rotate(queries, rotation).flatten(1)
 
-    def attend(self, queries: Tensor, batch: Batch, pool: Tensor, layer: int) -> Tensor:
+    def attend(
+        self,
+        queries: Tensor,
+        batch: Batch,
+        pool: Tensor,
+        layer: int,
+        window_tokens: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """A query sees its last `window_tokens` keys, its own included.
+
+        The table's entries for pages wholly before a row's windows are not read. `sinks` holds a
+        logit for each query head, which joins the softmax's denominator alone.
+        """
         page_size, head_dim = pool.shape[-2:]
         out = []
-        for row_queries, table, context_tokens in zip(
+        for row_queries, table, end in zip(
             queries.split(batch.row_starts.diff().tolist()),
             batch.page_tables,
             batch.context_tokens.tolist(),
             strict=True,
         ):
-            pages = pool[table[: pages_for(context_tokens, page_size)], :, layer]
+            window = window_tokens or end
+            start = max(end - len(row_queries) + 1 - window, 0)
+            pages = pool[table[start // page_size : pages_for(end, page_size)], :, layer]
             # [K or V, KV head, token, dim]
-            kv = pages.permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :context_tokens].to(queries.dtype)
-            positions = torch.arange(context_tokens, device=queries.device)
+            kv = pages.permute(2, 1, 0, 3, 4).flatten(2, 3)
+            kv = kv.narrow(2, start % page_size, end - start).to(queries.dtype)
+            positions = torch.arange(start, end, device=queries.device)
+            own_positions = positions[-len(row_queries) :, None]
+            mask = (positions <= own_positions) & (positions > own_positions - window)
+            if sinks is not None:
+                kv, mask = _with_sinks(kv, mask, sinks)
             attended = functional.scaled_dot_product_attention(
                 row_queries.unflatten(1, (-1, head_dim)).transpose(0, 1)[None],
                 kv[:1],
                 kv[1:],
-                attn_mask=positions <= positions[-len(row_queries) :, None],
+                attn_mask=mask,
                 enable_gqa=True,
             )
             out.append(attended[0].transpose(0, 1).flatten(1))
         return torch.cat(out)
+
+
+def _with_sinks(kv: Tensor, visible: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:
+    """Appends a key and a value of zeros, to which an additive mask gives each head's logit."""
+    heads, queries = len(sinks), len(visible)
+    bias = torch.where(visible, 0.0, -torch.inf).expand(heads, -1, -1)
+    mask = torch.cat([bias, sinks[:, None, None].expand(-1, queries, 1)], dim=2)
+    return functional.pad(kv, (0, 0, 0, 1)), mask[None].to(kv.dtype)
 
 
 def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:

@@ -1,0 +1,49 @@
+"""The RMS norm and the MLP's gate, which see one token at a time."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+_GATE_BLOCK = 1024
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    tokens, size = x.shape
+    out = torch.empty_like(x)
+    block = triton.next_power_of_2(size)
+    warps = min(max(block // 512, 1), 16)
+    _rms_norm_kernel[(tokens,)](out, x, weight, eps, SIZE=size, BLOCK=block, num_warps=warps)
+    return out
+
+
+def silu_gate(gate_up: Tensor) -> Tensor:
+    """silu(gate) * up, where each row holds the gate and then the up projection."""
+    tokens, size = gate_up.shape[0], gate_up.shape[1] // 2
+    out = gate_up.new_empty(tokens, size)
+    grid = (tokens, triton.cdiv(size, _GATE_BLOCK))
+    _silu_gate_kernel[grid](out, gate_up, SIZE=size, BLOCK=_GATE_BLOCK)
+    return out
+
+
+@triton.jit
+def _rms_norm_kernel(out, x, weight, eps, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    columns = tl.arange(0, BLOCK)
+    inside = columns < SIZE
+    offsets = tl.program_id(0).to(tl.int64) * SIZE + columns
+    values = tl.load(x + offsets, mask=inside, other=0.0).to(tl.float32)
+    weights = tl.load(weight + columns, mask=inside, other=0.0)
+    normed = values * tl.rsqrt(tl.sum(values * values, 0) / SIZE + eps) * weights
+    tl.store(out + offsets, normed.to(out.dtype.element_ty), mask=inside)
+
+
+@triton.jit
+def _silu_gate_kernel(out, gate_up, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < SIZE
+    source = gate_up + token * (2 * SIZE) + columns
+    gate = tl.load(source, mask=inside, other=0.0).to(tl.float32)
+    up = tl.load(source + SIZE, mask=inside, other=0.0).to(tl.float32)
+    gated = gate * tl.sigmoid(gate) * up
+    tl.store(out + token * SIZE + columns, gated.to(out.dtype.element_ty), mask=inside)
