@@ -1,5 +1,5 @@
 # Every target does its own set-up, into .venv. Pass flags as ARGS="...".
-.PHONY: serve test test-quick lint proto
+.PHONY: serve test test-quick test-kernels lint proto
 .NOTPARALLEL:
 
 BIN := .venv/bin
@@ -20,6 +20,9 @@ test: $(DONE)-dev $(DONE)-mooncake
 
 test-quick: $(DONE)-dev $(DONE)-mooncake
 	$(BIN)/pytest -m "not slow" $(ARGS)
+
+test-kernels: $(DONE)-dev
+	TRITON_INTERPRET=1 $(BIN)/pytest tests/gpu $(ARGS)
 
 lint: $(DONE)-dev
 	$(BIN)/ruff check .

@@ -77,6 +77,7 @@ def main() -> None:
     args = parser.parse_args()
     threads = str(len(os.sched_getaffinity(0)))
     ours = [*KVRELAY_SERVE, "--model", args.model, "--prefill", "0", "--threads", threads]
+    ours += ["--device", "cpu"]
     peer = [args.llama_server, "-m", args.gguf, "--offline", "-t", threads]
     peer += ["-np", str(STREAMS), "-c", str(2 * STREAMS * LONG_PROMPT_TOKENS)]
 

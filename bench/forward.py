@@ -4,9 +4,7 @@ python -m bench.forward [--model NAME] [--dtype TYPE] [--threads N] [--rounds N]
 """
 
 import argparse
-import functools
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,10 +16,12 @@ from engine.checkpoint import find_model
 from engine.kernels import best_kernels
 from engine.kernels.interface import Kernels
 from engine.kernels.plain import PlainKernels
-from engine.runner import Runner
+from engine.model import Model
+from engine.runner import CpuRunner
 from kvstore.memory import private_memory
 from wire.keys import pages_for
 from wire.sampling import Sampling
+from wire.settings import Settings
 
 PAGE_SIZE = 16
 PROMPT_TOKENS = 1024
@@ -53,23 +53,24 @@ WORKLOADS = {
 
 class Contender(NamedTuple):
     name: str
-    run: Callable[[list[Row]], object]
+    runner: CpuRunner
     torch_threads: int
 
     def tokens_per_s(self, steps: list[list[Row]]) -> float:
         torch.set_num_threads(self.torch_threads)
         start_s = time.perf_counter()
         for rows in steps:
-            self.run(rows)
+            self.runner.launch(rows)()
         elapsed_s = time.perf_counter() - start_s
         return sum(len(row.token_ids) for rows in steps for row in rows) / elapsed_s
 
 
-def _load(folder: Path, kernels: Kernels[Any], dtype: str) -> Contender:
-    runner = Runner(folder, kernels, dtype, PAGE_SIZE)
-    memory = private_memory(STREAMS * STREAM_PAGES * runner.layout.page_bytes)
-    run = functools.partial(runner.run, pool=runner.view_pool(memory).zero_())
-    return Contender(type(kernels).__name__, run, torch.get_num_threads())
+def _load(folder: Path, kernels: Kernels[Any], settings: Settings) -> Contender:
+    model = Model(folder, settings, kernels)
+    pool = model.view_pages(private_memory(STREAMS * STREAM_PAGES * model.layout.page_bytes))
+    return Contender(
+        type(kernels).__name__, CpuRunner(model, pool.zero_()), torch.get_num_threads()
+    )
 
 
 def main() -> None:
@@ -80,10 +81,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
 
+    settings = Settings(args.model, dtype=args.dtype, page_size=PAGE_SIZE)
     folder = find_model(args.model, with_weights=True)
-    best = _load(folder, best_kernels(args.threads), args.dtype)
+    best = _load(folder, best_kernels(args.threads), settings)
     torch.set_num_threads(args.threads)
-    plain = _load(folder, PlainKernels(), args.dtype)
+    plain = _load(folder, PlainKernels(), settings)
 
     print(f"tokens/s, best of {args.rounds}, {args.dtype}, {args.threads} threads")
     print(f"{'':16}{best.name:>16}{plain.name:>16}")

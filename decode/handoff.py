@@ -7,8 +7,8 @@ from typing import NamedTuple
 import grpc
 
 from decode.scheduler import Pull
-from kvstore.layout import PageLayout
-from kvstore.transport import TransferError, Transport, pieces_of
+from kvstore.ports import Port
+from kvstore.transport import TransferError
 from wire import relay_pb2 as pb
 from wire import rpc
 
@@ -21,13 +21,10 @@ class Delivery(NamedTuple):
 class Handoff:
     """Create it on any thread; call its methods on the event loop."""
 
-    def __init__(
-        self, pull: Pull, chain_seed: bytes, transport: Transport, layout: PageLayout
-    ) -> None:
+    def __init__(self, pull: Pull, info: pb.WorkerInfo, port: Port) -> None:
         self._pull = pull
-        self._chain_seed = chain_seed
-        self._transport = transport
-        self._layout = layout
+        self._info = info
+        self._port = port
         self._call: grpc.aio.StreamStreamCall[pb.Pull, pb.Offer] | None = None
         self.cancelled = False
 
@@ -58,7 +55,7 @@ class Handoff:
     async def _receive(self, call: "grpc.aio.StreamStreamCall[pb.Pull, pb.Offer]") -> Delivery:
         request, first_page, unfilled = self._pull
         await call.write(
-            pb.Pull(request_id=request.id, chain_seed=self._chain_seed, first_page=first_page)
+            pb.Pull(request_id=request.id, chain_seed=self._info.chain_seed, first_page=first_page)
         )
         while True:
             offer = await _next_offer(call)
@@ -68,16 +65,15 @@ class Handoff:
             if len(pages) < len(offer.pages) or (last and unfilled):
                 raise TransferError("the offered pages do not add up to the prompt")
             if pages:
-                pieces = pieces_of(offer.pages, pages, self._layout.page_bytes)
-                await asyncio.to_thread(self._transport.read, offer.endpoint, pieces)
+                await self._port.fetch(offer.endpoint, offer.pages, pages)
+            await call.write(pb.Pull())
             if last:
                 break
         # The pages may have been reused while we read them, unless the lease still stands now.
-        await call.write(pb.Pull())
         if not (await _next_offer(call)).confirmed:
             raise TransferError("the lease was not confirmed")
         report = offer.report
-        report.transferred_tokens = request.prompt_tokens - first_page * self._layout.page_size
+        report.transferred_tokens = request.prompt_tokens - first_page * self._info.page_size
         report.transfer_s = time.monotonic() - offered_s
         return Delivery(offer.first_token, report)
 

@@ -31,8 +31,7 @@ class DecodeScheduler(Scheduler):
     def __init__(
         self, tree: RadixTree, page_size: int, chunk_tokens: int, max_running_requests: int
     ) -> None:
-        super().__init__(tree, page_size, chunk_tokens)
-        self._max_running_requests = max_running_requests
+        super().__init__(tree, page_size, chunk_tokens, max_running_requests)
         self._expected: set[Request] = set()  # unreserved, and a prefill worker has the prompt
         self._pulls: list[Pull] = []
 

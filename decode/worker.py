@@ -12,7 +12,8 @@ from engine.routers import RouterLink
 from engine.runner import Runner
 from engine.scheduler import RUNNING
 from engine.worker import Worker
-from kvstore.transport import TransferError, Transport
+from kvstore.ports import Port
+from kvstore.transport import TransferError
 from wire import relay_pb2 as pb
 from wire import rpc
 
@@ -20,10 +21,8 @@ _log = logging.getLogger(__name__)
 
 
 class DecodeWorker(Worker[DecodeScheduler]):
-    def __init__(
-        self, scheduler: DecodeScheduler, runner: Runner, transport: Transport, max_model_len: int
-    ) -> None:
-        super().__init__(scheduler, runner, transport, max_model_len)
+    def __init__(self, scheduler: DecodeScheduler, runner: Runner, port: Port) -> None:
+        super().__init__(scheduler, runner, port)
         self._handoffs: dict[Job, Handoff] = {}  # the step thread's
         self._channels: dict[str, grpc.aio.Channel] = {}  # the event loop's, by prefill address
 
@@ -59,13 +58,13 @@ class DecodeWorker(Worker[DecodeScheduler]):
     def _start_io(self) -> None:
         for pull in self.scheduler.take_pulls():
             job = self._jobs[pull.request.id]
-            handoff = Handoff(pull, self._info.chain_seed, self._transport, self._runner.layout)
+            handoff = Handoff(pull, self._info, self._port)
             self._handoffs[job] = handoff
             asyncio.run_coroutine_threadsafe(self._pull(job, handoff), self._loop)
 
     def _warn(self, job: Job, error: TransferError) -> None:
         # An abort reaches both workers, so a released request's hand-off fails as a rule.
-        if job.request.queue is not None:
+        if not job.released:
             _log.warning(
                 "the hand-off from %s failed (%s); computing the prompt here",
                 job.prefill_address,
@@ -81,7 +80,7 @@ class DecodeWorker(Worker[DecodeScheduler]):
     def _sampled(self, job: Job, token: pb.Token) -> None:
         request = job.request
         report = None
-        if request.output_tokens == 0:
+        if not job.has_output:
             report = pb.PromptReport(
                 device_cached_tokens=request.cached_tokens,
                 waiting_s=self.scheduler.time_in_s(request, RESERVATION),

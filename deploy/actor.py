@@ -4,15 +4,27 @@ import asyncio
 import logging
 import os
 
-from deploy.workers import WorkerSpec, build_worker
+from deploy.workers import LoadedWorker, WorkerSpec
+from engine.cuda.gpu import Gpu, GpuMemory
 
 
 class WorkerActor:
-    async def start(self, worker_id: str, spec: WorkerSpec) -> str:
-        """Loads the model, starts stepping, and returns the worker's gRPC address."""
+    """The controller calls these in order."""
+
+    async def load(self, worker_id: str, spec: WorkerSpec) -> None:
         logging.basicConfig(format=f"{worker_id}: %(message)s")
-        worker = build_worker(spec)
-        address = await worker.listen(spec.host)
+        self._host = spec.host
+        # Ray has hidden every GPU but this worker's.
+        self._loaded = LoadedWorker(spec, Gpu() if spec.gpu_sharers else None)
+
+    async def gpu_memory(self) -> GpuMemory:
+        assert self._loaded.gpu is not None
+        return self._loaded.gpu.memory()
+
+    async def serve(self, pool_pages: int) -> str:
+        """Starts stepping, and returns the worker's gRPC address."""
+        worker = self._loaded.build(pool_pages)
+        address = await worker.listen(self._host)
         self._stepping = asyncio.create_task(worker.run())
         self._stepping.add_done_callback(_exit_on_failure)
         return address

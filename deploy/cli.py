@@ -44,7 +44,7 @@ def serve(
 
 def _flag(field: "dataclasses.Field[Any]") -> inspect.Parameter:
     """The flag of a setting. It is passed on as text, to be parsed like the other sources."""
-    metavar = "NUMBER" if field.type in (int, int | None) else "TEXT"
+    metavar = "NUMBER" if field.type in (int, int | None, float) else "TEXT"
     if typing.get_origin(field.type) is Literal:
         metavar = f"[{'|'.join(typing.get_args(field.type))}]"
     default = "" if field.default in (None, dataclasses.MISSING) else f" Default: {field.default}."

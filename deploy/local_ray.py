@@ -29,7 +29,7 @@ _OBJECT_STORE_BYTES = 80 << 20
 
 
 @contextlib.contextmanager
-def local_ray(folder: Path, actors: int) -> Iterator[None]:
+def local_ray(folder: Path, actors: int, gpus: int) -> Iterator[None]:
     """Enter it on the main thread: Ray's daemons die with the thread that started them."""
     assert "ray" not in sys.modules, "Ray reads some of its settings when it is imported"
     # At every start Ray asks the cloud metadata services where it runs. Only this file, in its
@@ -38,8 +38,9 @@ def local_ray(folder: Path, actors: int) -> Iterator[None]:
     os.environ.update(
         _ENVIRONMENT,
         RAY_AUTH_TOKEN=secrets.token_hex(32),
-        # Actors still need these two from the real home.
+        # Actors still need these from the real home.
         XDG_CACHE_HOME=str(cache_home().absolute()),
+        TRITON_HOME=os.environ.get("TRITON_HOME") or str(Path.home()),
         PYTHONUSERBASE=site.getuserbase(),
         HOME=str(folder),
     )
@@ -53,6 +54,7 @@ def local_ray(folder: Path, actors: int) -> Iterator[None]:
                 ray.init(
                     address="local",
                     num_cpus=actors,  # Ray starts a process for each; workers share the real cores
+                    num_gpus=gpus,
                     object_store_memory=_OBJECT_STORE_BYTES,
                     include_dashboard=False,
                     logging_level=logging.ERROR,

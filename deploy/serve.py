@@ -19,7 +19,6 @@ from wire.errors import StartupError
 from wire.settings import Settings
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-_WORKER_HOST = "127.0.0.1"
 _started_s = time.monotonic()
 
 
@@ -37,17 +36,21 @@ def _start(settings: Settings, stack: contextlib.ExitStack) -> None:
     listener = stack.enter_context(_listen(settings.host, settings.port))
     url = _url(listener)
     _progress(f"Reading {settings.model}")
+    from deploy.devices import count_gpus
     from deploy.local_ray import local_ray
+    from deploy.pools import uses_mooncake
     from deploy.router_thread import running_router
-    from deploy.sizing import pool_pages
-    from deploy.workers import WorkerSpec, uses_mooncake
     from engine.checkpoint import Checkpoint, find_model
+    from engine.model import CPU
     from engine.models.config import read_config
-    from kvstore.mooncake_transport import import_engine
+    from kvstore import mooncake_transport
     from router.tokenizer import Tokenizer
 
+    gpus = count_gpus(settings)
     if uses_mooncake(settings):
-        import_engine()
+        mooncake_transport.import_engine()
+        if gpus:
+            mooncake_transport.check_reaches_gpus()
         _progress("Warning: Mooncake listens on every interface, and takes no authentication")
     folder = find_model(settings.model, with_weights=False)
     config = read_config(folder)
@@ -60,34 +63,26 @@ def _start(settings: Settings, stack: contextlib.ExitStack) -> None:
     ray_stack = stack.enter_context(contextlib.ExitStack())
     add_worker = stack.enter_context(running_router(settings, tokenizer, listener))
 
-    _progress("Fetching the weights")
-    folder = find_model(settings.model, with_weights=True)
-    checkpoint = Checkpoint(folder)
-    checkpoint.digest()  # once here, so that the workers do not each hash the files
+    if settings.load_format != "dummy":
+        _progress("Fetching the weights")
+        folder = find_model(settings.model, with_weights=True)
+        Checkpoint(folder, CPU).digest()  # once here, so that the workers do not each hash them
 
     _progress("Starting Ray")
     run = ray_stack.enter_context(contextlib.closing(RunFolder()))
     ray_stack.callback(run.record_processes)
-    ray_stack.enter_context(local_ray(run.path, settings.prefill + settings.decode))
+    ray_stack.enter_context(local_ray(run.path, settings.prefill + settings.decode, gpus))
     _catch_signals()  # Ray has replaced a handler
     run.record_processes()
     from deploy.controller import Controller
 
     controller = Controller()
     ray_stack.callback(controller.stop)
-    layout = config.page_layout(settings.page_size, settings.dtype)
-    pages = pool_pages(settings, layout, checkpoint.size_bytes, controller.free_bytes())
-    specs = {
-        f"{role}-{index}": WorkerSpec(role, folder, _WORKER_HOST, pages[role], settings)
-        for role in pages
-        for index in range(getattr(settings, role))
-    }
-    _progress(f"Starting {', '.join(specs)}")
-    for member in controller.start(specs):
-        run.record_processes()
-        add_worker(*member)
-        pool_tokens = pages[member.role] * layout.page_size
-        _progress(f"{member.id} is up, with room for {pool_tokens:,} tokens of {layout.dtype} KV")
+    _progress(f"Loading the model on {'GPU' if gpus else 'CPU'}")
+    for member in controller.start(settings, folder, config, gpus):
+        add_worker(member.id, member.role, member.address)
+        _progress(f"{member.id} is up, with room for {member.pool_tokens:,} tokens of KV")
+    run.record_processes()
     _announce(url, settings.served_name, chats=tokenizer.has_chat_template)
 
 

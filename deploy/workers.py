@@ -1,22 +1,33 @@
-"""Assembles a worker from its parts. Ray is not needed for this."""
+"""Assembles a worker from its parts. Ray is not needed for this.
+
+It takes two stages, because a GPU's pools can be sized only once every model on it is loaded.
+"""
 
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from decode.scheduler import DecodeScheduler
 from decode.worker import DecodeWorker
+from deploy.pools import open_port
+from deploy.sizing import check_weights_fit, gib
+from engine.cuda.gpu import Gpu
 from engine.kernels import best_kernels
-from engine.runner import Runner
+from engine.model import Model
+from engine.models.config import read_config
+from engine.runner import CpuRunner, Runner
 from kvstore.full_attention import FullAttention
-from kvstore.mooncake_transport import MooncakeTransport
-from kvstore.shm_transport import ShmTransport
-from kvstore.transport import Transport
 from kvstore.tree import RadixTree
 from prefill.scheduler import PrefillScheduler
 from prefill.worker import PrefillWorker
 from wire.errors import StartupError
 from wire.settings import Role, Settings
+
+# Each takes a fraction of a second on its device.
+_CPU_CHUNK_TOKENS = 512
+_GPU_CHUNK_TOKENS = 4096
 
 
 @dataclass(frozen=True)
@@ -24,38 +35,67 @@ class WorkerSpec:
     role: Role
     folder: Path  # the model's
     host: str  # where its peers reach it
-    pool_pages: int
     settings: Settings
+    gpu_sharers: int = 0  # the workers on its GPU, itself included; 0 on a CPU
 
 
-def uses_mooncake(settings: Settings) -> bool:
-    # Mooncake listens on every interface, so it is not started where nothing is handed off.
-    return settings.transport == "mooncake" and settings.prefill > 0
+class LoadedWorker:
+    def __init__(self, spec: WorkerSpec, gpu: Gpu | None) -> None:
+        settings = spec.settings
+        self.gpu = gpu
+        self._spec = spec
+        if gpu is None:
+            self._chunk_tokens = settings.chunk_tokens or _CPU_CHUNK_TOKENS
+            kernels = best_kernels(settings.threads or len(os.sched_getaffinity(0)))
+            self._model = Model(spec.folder, settings, kernels)
+        else:
+            self._chunk_tokens = settings.chunk_tokens or _GPU_CHUNK_TOKENS
+            self._model = self._load_onto(gpu)
 
+    def build(self, pool_pages: int) -> PrefillWorker | DecodeWorker:
+        role, settings = self._spec.role, self._spec.settings
+        try:
+            port = open_port(self._model, pool_pages, role, self._spec.host, settings, self.gpu)
+            runner = self._runner(port.pool)
+        except (OSError, torch.OutOfMemoryError) as error:
+            raise StartupError(
+                f"no memory for a KV pool of {gib(pool_pages * self._model.layout.page_bytes)}; "
+                f"lower --{role}-cache-tokens{' or --gpu-memory-utilization' if self.gpu else ''}"
+            ) from error
+        tree = RadixTree([FullAttention(pool_pages)])
+        limits = (settings.page_size, self._chunk_tokens, settings.max_running_requests)
+        if role == "prefill":
+            return PrefillWorker(PrefillScheduler(tree, *limits), runner, port)
+        return DecodeWorker(DecodeScheduler(tree, *limits), runner, port)
 
-def build_worker(spec: WorkerSpec) -> PrefillWorker | DecodeWorker:
-    settings = spec.settings
-    kernels = best_kernels(settings.threads or len(os.sched_getaffinity(0)))
-    runner = Runner(spec.folder, kernels, settings.dtype, settings.page_size)
-    transport = _open_transport(spec, spec.pool_pages * runner.layout.page_bytes)
-    tree = RadixTree([FullAttention(spec.pool_pages)])
-    max_model_len = settings.max_model_len or runner.config.max_positions
-    if spec.role == "prefill":
-        prefill = PrefillScheduler(tree, settings.page_size, settings.chunk_tokens)
-        return PrefillWorker(prefill, runner, transport, max_model_len)
-    decode = DecodeScheduler(
-        tree, settings.page_size, settings.chunk_tokens, settings.max_running_requests
-    )
-    return DecodeWorker(decode, runner, transport, max_model_len)
+    def _load_onto(self, gpu: Gpu) -> Model:
+        # Triton comes only with torch's CUDA builds.
+        from engine.kernels.triton_ops import TritonKernels
 
+        from engine.cuda.runner import rehearse
 
-def _open_transport(spec: WorkerSpec, pool_bytes: int) -> Transport:
-    try:
-        if uses_mooncake(spec.settings):
-            return MooncakeTransport(pool_bytes, spec.host)
-        return ShmTransport(pool_bytes, lends=spec.role == "prefill")
-    except OSError as error:
-        raise StartupError(
-            f"cannot map a KV pool of {pool_bytes} bytes ({error.strerror}); "
-            f"lower --{spec.role}-cache-tokens"
-        ) from error
+        settings = self._spec.settings
+        config = read_config(self._spec.folder)
+        dtype = config.page_layout(settings.page_size, settings.dtype).dtype
+        weight_bytes, memory = config.weight_bytes(dtype), gpu.memory()
+        check_weights_fit(settings, weight_bytes, self._spec.gpu_sharers, memory)
+        try:
+            kernels = TritonKernels(getattr(torch, dtype))
+            model = Model(self._spec.folder, settings, kernels, gpu.device)
+            rehearse(model, gpu, self._chunk_tokens, settings.max_running_requests)
+        except torch.OutOfMemoryError as error:
+            raise StartupError(
+                f"a GPU with {gib(memory.free_bytes)} free of {gib(memory.total_bytes)} ran out "
+                f"for {self._spec.gpu_sharers} workers' weights of {gib(weight_bytes)} and their "
+                "steps; stop its other users, or lower --chunk-tokens or --max-running-requests"
+            ) from error
+        return model
+
+    def _runner(self, pool: torch.Tensor) -> Runner:
+        if self.gpu is None:
+            return CpuRunner(self._model, pool)
+        from engine.cuda.runner import CudaRunner
+
+        decodes = self._spec.role == "decode"
+        graph_rows = self._spec.settings.max_running_requests if decodes else 0
+        return CudaRunner(self._model, pool, self.gpu, graph_rows)

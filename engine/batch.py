@@ -1,7 +1,9 @@
 """One forward pass's tokens and pages, as lists for callers and as tensors for kernels."""
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -23,6 +25,26 @@ class Row:
     @property
     def end_token(self) -> int:
         return self.start_token + len(self.token_ids)
+
+
+def previous_draw(index: int) -> int:
+    """Stands for the id that the step before draws for its `index`th sampling row.
+
+    So a step can be queued behind one whose tokens the host has not seen.
+    """
+    return ~index
+
+
+def draws_of(rows: Sequence[Row]) -> tuple[list[int], list[tuple[Sampling, int]]]:
+    """For each row that samples: its last token in the batch, and what to draw where."""
+    last_tokens, draws = [], []
+    batch_tokens = 0
+    for row in rows:
+        batch_tokens += len(row.token_ids)
+        if row.sampling is not None:
+            last_tokens.append(batch_tokens - 1)
+            draws.append((row.sampling, row.end_token))
+    return last_tokens, draws
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,3 +84,8 @@ class Batch:
             most_row_tokens=max(lengths),
             single_token_rows=lengths.count(1),
         )
+
+    def moved(self, move: Callable[[torch.Tensor], torch.Tensor]) -> "Batch":
+        values = (getattr(self, field.name) for field in dataclasses.fields(self))
+        fields: list[Any] = [move(v) if isinstance(v, torch.Tensor) else v for v in values]
+        return Batch(*fields)

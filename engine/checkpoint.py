@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import tempfile
+import zlib
 from pathlib import Path
 
 import torch
@@ -40,7 +41,8 @@ def find_model(model: str, *, with_weights: bool) -> Path:
 class Checkpoint:
     """The tensors of a folder. Each is taken once, so that the unused ones can be reported."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, device: torch.device) -> None:
+        self.device = device
         self._folder = folder
         try:
             names = {"model.safetensors"}
@@ -57,14 +59,10 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._untaken
 
-    @property
-    def size_bytes(self) -> int:
-        return sum(file.stat().st_size for file in self._files)
-
     def take(self, name: str, *shape: int) -> torch.Tensor:
         if name not in self._untaken:
             raise StartupError(f"the checkpoint in {self._folder} lacks the tensor {name}")
-        with safe_open(self._untaken.pop(name), "pt") as tensors:
+        with safe_open(self._untaken.pop(name), "pt", device=str(self.device)) as tensors:
             # A copy: a tensor that maps the file would change when the file is overwritten.
             tensor: torch.Tensor = tensors.get_tensor(name).clone()
         if tensor.shape != shape:
@@ -85,6 +83,30 @@ class Checkpoint:
     def digest(self) -> str:
         """A hash of the weights' content."""
         return hashlib.sha256("".join(map(_file_digest, self._files)).encode()).hexdigest()
+
+
+class RandomCheckpoint:
+    """Makes up whatever tensor is asked for, the same in every worker on one kind of device."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.device = device
+        self._dtype = dtype
+
+    def __contains__(self, name: str) -> bool:
+        return False
+
+    def take(self, name: str, *shape: int) -> torch.Tensor:
+        torch.manual_seed(zlib.crc32(name.encode()))
+        mean = 1.0 if name.endswith("norm.weight") else 0.0
+        return torch.empty(shape, dtype=self._dtype, device=self.device).normal_(mean, 0.02)
+
+    def check_all_taken(self) -> None:
+        pass
+
+    def digest(self) -> str:
+        # What a seed yields depends on torch's release and on the processor.
+        gpu = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
+        return f"random {torch.__version__} {gpu}"
 
 
 def cache_home() -> Path:

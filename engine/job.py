@@ -1,6 +1,6 @@
 """What a worker knows of a request beyond the scheduler's counts: its tokens and its client."""
 
-from engine.batch import Row
+from engine.batch import Row, previous_draw
 from engine.routers import RouterLink
 from engine.scheduler import Request, Span
 from kvstore.full_attention import FULL
@@ -28,20 +28,41 @@ class Job:
         )
         keys = page_keys(self._root_key, self._token_ids, self._page_size)
         self.request = Request(submit.request_id, len(self._token_ids), submit.max_tokens, keys)
+        self._draw_index = 0  # of the token that is counted but not yet known
+
+    @property
+    def released(self) -> bool:
+        return self.request.queue is None
+
+    @property
+    def has_output(self) -> bool:
+        return len(self._token_ids) > self.request.prompt_tokens
 
     def row(self, span: Span) -> Row:
+        token_ids = self._token_ids[span.start_token : span.end_token]
+        if span.end_token > len(self._token_ids):
+            token_ids.append(previous_draw(self._draw_index))
         return Row(
-            self._token_ids[span.start_token : span.end_token],
+            token_ids,
             span.start_token,
             self.request.tables[FULL],
             self._sampling if span.samples else None,
         )
 
+    def anticipate(self, draw_index: int) -> None:
+        """Counts the token that the running step draws, so that the next step can be planned.
+
+        Should it be a stop token, that step is wasted. The last that max_tokens allows needs none.
+        """
+        if self.request.output_tokens + 1 < self.request.max_tokens:
+            self.request.output_tokens += 1
+            self._draw_index = draw_index
+
     def append(self, token_id: int) -> pb.Finish:
         """Adds a sampled token, and applies the stop rules, whichever worker sampled it."""
         request = self.request
         self._token_ids.append(token_id)
-        request.output_tokens += 1
+        request.output_tokens = len(self._token_ids) - request.prompt_tokens
         if request.total_tokens % self._page_size == 0:
             parent = request.keys[-1] if request.keys else self._root_key
             request.keys += page_keys(parent, self._token_ids[-self._page_size :], self._page_size)

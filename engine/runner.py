@@ -1,46 +1,46 @@
-"""Runs a model on rows of tokens. It knows pages, but nothing of requests or queues."""
+"""Runs a model on rows of tokens. A runner knows pages, but nothing of requests or queues."""
 
-import mmap
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Protocol
 
 import torch
 
-from engine.batch import Batch, Row
-from engine.checkpoint import Checkpoint
-from engine.kernels.interface import Kernels
-from engine.models.config import read_config
-from engine.models.llama import Llama
-from engine.models.weights import WeightLoader
+from engine.batch import Batch, Row, draws_of
+from engine.model import Model
 from engine.sampler import sample
-from wire.keys import chain_seed
 from wire.sampling import Token
 
+# Returns once a step's KV is in the pool, with a token for each row that samples. Call it once.
+Wait = Callable[[], list[Token]]
 
-class Runner:
-    def __init__(self, folder: Path, kernels: Kernels[Any], dtype: str, page_size: int) -> None:
-        self.config = read_config(folder)
-        self.layout = self.config.page_layout(page_size, dtype)
-        checkpoint = Checkpoint(folder)
-        self._model = Llama(self.config, WeightLoader(checkpoint, kernels, self.layout.dtype))
-        checkpoint.check_all_taken()
-        self.chain_seed = chain_seed(
-            checkpoint.digest(), self.config.identity(), self.layout.dtype, page_size
-        )
 
-    def view_pool(self, memory: mmap.mmap) -> torch.Tensor:
-        flat = torch.frombuffer(memory, dtype=getattr(torch, self.layout.dtype))
-        return flat.view(-1, *self.layout.page_shape)
+class Runner(Protocol):
+    model: Model
+    # Whether a step runs while its caller goes on. Then the next may be launched before the wait,
+    # and its rows may end in a `previous_draw`.
+    overlaps: bool
 
-    @torch.inference_mode()
-    def run(self, rows: Sequence[Row], pool: torch.Tensor) -> list[Token]:
-        """Computes the rows' KV into `pool`, and draws a token for each row that samples."""
-        batch = Batch.of(rows, self.layout.page_size)
-        hidden = self._model.forward(batch, pool)
-        last_tokens, draws = [], []
-        for row, end in zip(rows, batch.row_starts[1:].tolist(), strict=True):
-            if row.sampling is not None:
-                last_tokens.append(end - 1)
-                draws.append((row.sampling, row.end_token))
-        return sample(self._model.logits(hidden[last_tokens]), draws) if draws else []
+    def launch(self, rows: Sequence[Row]) -> Wait:
+        """Returns at once, and keeps no reference to the rows' lists. Steps run in order."""
+
+
+class CpuRunner:
+    """The caller's thread does the work, when it waits."""
+
+    overlaps = False
+
+    def __init__(self, model: Model, pool: torch.Tensor) -> None:
+        self.model = model
+        self._pool = pool
+
+    def launch(self, rows: Sequence[Row]) -> Wait:
+        batch = Batch.of(rows, self.model.layout.page_size)
+        last_tokens, draws = draws_of(rows)
+        network = self.model.network
+
+        @torch.inference_mode()
+        def run() -> list[Token]:
+            hidden = network.forward(batch, self._pool)
+            return sample(network.logits(hidden[last_tokens]), draws) if draws else []
+
+        return run

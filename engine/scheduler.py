@@ -28,7 +28,7 @@ class Request:
     prompt_tokens: int
     max_tokens: int
     keys: list[PageKey]  # of the whole pages so far, generated ones included
-    output_tokens: int = 0
+    output_tokens: int = 0  # may count one that a running step has yet to draw
     computed_tokens: int = 0  # whose KV is in the claim's pages
     claim: Claim | None = None
     # Prompt tokens that this worker found cached and never had to compute; None until admitted.
@@ -58,16 +58,15 @@ class Span(NamedTuple):
     request: Request
     start_token: int
     end_token: int
-
-    @property
-    def samples(self) -> bool:
-        return self.end_token == self.request.total_tokens
+    samples: bool  # it reaches the request's last token
 
 
 class Scheduler(ABC):
     QUEUES: Sequence[str]  # a new request enters the first
 
-    def __init__(self, tree: RadixTree, page_size: int, chunk_tokens: int) -> None:
+    def __init__(
+        self, tree: RadixTree, page_size: int, chunk_tokens: int, max_running_requests: int
+    ) -> None:
         self.tree = tree
         self.page_size = page_size
         self.pool_tokens = sum(tree.page_counts()) * page_size
@@ -75,6 +74,7 @@ class Scheduler(ABC):
         self.retractions = 0
         self.now_s = 0.0  # the shell sets it before it reports anything
         self._chunk_tokens = chunk_tokens
+        self._max_running_requests = max_running_requests
         self._arrivals = 0
 
     def add(self, request: Request) -> None:
@@ -89,7 +89,7 @@ class Scheduler(ABC):
         """Admits what fits, and returns the next step. Each span must then be `record`ed."""
 
     def record(self, span: Span) -> None:
-        """The span's KV is in its pages."""
+        """The span's KV is in its pages, or will be before any later step or transfer begins."""
         request = span.request
         request.computed_tokens = span.end_token
         # Generated pages wait for the request's end, so that an answer is one node of the tree.
@@ -153,7 +153,7 @@ class Scheduler(ABC):
                 budget_tokens -= tokens
             if tokens:
                 start = request.computed_tokens
-                spans.append(Span(request, start, start + tokens))
+                spans.append(Span(request, start, start + tokens, tokens == request.pending_tokens))
         return spans
 
     def _commit(self, request: Request) -> None:

@@ -13,37 +13,43 @@ from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import grpc
 
 from engine.job import Job, token_message
 from engine.routers import RouterLink, Routers
-from engine.runner import Runner
+from engine.runner import Runner, Wait
 from engine.scheduler import Refusal, Scheduler, Span
-from kvstore.transport import Transport
+from kvstore.ports import Port
 from wire import relay_pb2 as pb
 from wire import rpc
 
 SchedulerT = TypeVar("SchedulerT", bound=Scheduler)
 
 
+class _Step(NamedTuple):
+    work: list[tuple[Job, Span]]
+    wait: Wait
+
+    @property
+    def drawing(self) -> list[Job]:
+        return [job for job, span in self.work if span.samples]
+
+
 class Worker(ABC, Generic[SchedulerT]):
     """Create it on the event loop, then await `listen` and `run`."""
 
-    def __init__(
-        self, scheduler: SchedulerT, runner: Runner, transport: Transport, max_model_len: int
-    ) -> None:
+    def __init__(self, scheduler: SchedulerT, runner: Runner, port: Port) -> None:
         self.scheduler = scheduler
         self._runner = runner
-        self._transport = transport
-        self._pool = runner.view_pool(transport.memory)
+        self._port = port
         self._info = pb.WorkerInfo(
-            chain_seed=runner.chain_seed,
+            chain_seed=runner.model.chain_seed,
             page_size=scheduler.page_size,
             pool_tokens=scheduler.pool_tokens,
-            max_model_len=max_model_len,
-            vocab_size=runner.config.vocab_size,
+            max_model_len=runner.model.max_model_len,
+            vocab_size=runner.model.config.vocab_size,
             node=socket.gethostname(),
             pids=[os.getpid()],
         )
@@ -104,16 +110,26 @@ class Worker(ABC, Generic[SchedulerT]):
         self._loop.call_soon_threadsafe(queue.put_nowait, message)
 
     def _step_loop(self) -> None:
+        """On a GPU, each step is planned and queued while the one before it runs."""
         steps = 0
-        spans: list[Span] = []
-        while self._handle_events(wait=not spans):
-            spans = self.scheduler.plan()
-            # Peers hear before the step, so that transfers and streaming overlap it.
+        running: _Step | None = None
+        idle = True
+        while self._handle_events(wait=idle):
+            launched = self._launch(self.scheduler.plan())
+            idle = launched is None and running is None
+            if running is not None:
+                self._finish(running)
+            # Only here does the scheduler know of no step but finished ones. So the pages that it
+            # offers are written, and no step is still writing those that it gives to a pull.
             self._start_io()
             self._routers.publish(steps)
-            if spans:
-                self._step(spans)
+            running = launched
+            if launched is not None:
                 steps += 1
+                self._record(launched)
+                if not self._runner.overlaps:
+                    self._finish(launched)
+                    running = None
 
     def _handle_events(self, *, wait: bool) -> bool:
         for _ in range(max(self._inbox.qsize(), wait)):
@@ -124,15 +140,25 @@ class Worker(ABC, Generic[SchedulerT]):
             event()
         return True
 
-    def _step(self, spans: list[Span]) -> None:
-        jobs = [self._jobs[span.request.id] for span in spans]
-        rows = [job.row(span) for job, span in zip(jobs, spans, strict=True)]
-        tokens = iter(self._runner.run(rows, self._pool))
+    def _launch(self, spans: list[Span]) -> _Step | None:
+        if not spans:
+            return None
+        work = [(self._jobs[span.request.id], span) for span in spans]
+        return _Step(work, self._runner.launch([job.row(span) for job, span in work]))
+
+    def _record(self, step: _Step) -> None:
+        for job, span in step.work:
+            if not job.released:  # by a stop token from the step before
+                self.scheduler.record(span)
+        for draw_index, job in enumerate(step.drawing):
+            job.anticipate(draw_index)
+
+    def _finish(self, step: _Step) -> None:
+        tokens = step.wait()
         self.scheduler.now_s = time.monotonic()
-        for job, span in zip(jobs, spans, strict=True):
-            self.scheduler.record(span)
-            if span.samples:
-                self._sampled(job, token_message(next(tokens)))
+        for job, token in zip(step.drawing, tokens, strict=True):
+            if not job.released:
+                self._sampled(job, token_message(token))
 
     def _obey(self, link: RouterLink, command: pb.Command) -> None:
         for submit in command.submit:

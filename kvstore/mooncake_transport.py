@@ -1,12 +1,12 @@
 """The hand-off between hosts, through the Mooncake transfer engine."""
 
-import ctypes
+import importlib.metadata
 import os
 import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-from kvstore.memory import private_memory
 from kvstore.transport import Piece, TransferError
 from wire.errors import StartupError
 
@@ -42,12 +42,27 @@ def import_engine() -> Any:
     return TransferEngine
 
 
+def has_rdma() -> bool:
+    # Not /sys, where a container sees adapters that it cannot open.
+    return "MC_FORCE_TCP" not in os.environ and any(Path("/dev/infiniband").glob("uverbs*"))
+
+
+def check_reaches_gpus() -> None:
+    """Over RDMA, Mooncake reads GPU memory itself. Over TCP it sees host memory alone."""
+    cpu_wheel = "mooncake-transfer-engine-non-cuda"
+    if has_rdma() and any(importlib.metadata.distributions(name=cpu_wheel)):
+        raise StartupError(
+            f"RDMA between GPUs needs a CUDA build of Mooncake: uninstall {cpu_wheel} and install "
+            "kvrelay with the extra cuda12 or cuda13, or set MC_FORCE_TCP=1"
+        )
+
+
 class MooncakeTransport:
-    def __init__(self, pool_bytes: int, host: str) -> None:
-        self.memory = private_memory(pool_bytes)
-        self._base = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+    def __init__(self, host: str, pool_address: int, pool_bytes: int) -> None:
+        """The pool is in host memory, or on a GPU where there is RDMA. It must outlive this."""
+        self._base = pool_address
         self._engine = import_engine()()
-        if self._engine.initialize(host, "P2PHANDSHAKE", "tcp", "") != 0:
+        if self._engine.initialize(host, "P2PHANDSHAKE", "rdma" if has_rdma() else "tcp", "") != 0:
             raise StartupError(f"the Mooncake transfer engine did not start on {host}")
         if self._engine.register_memory(self._base, pool_bytes) != 0:
             raise StartupError(f"Mooncake could not register a pool of {pool_bytes} bytes")

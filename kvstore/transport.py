@@ -1,6 +1,5 @@
 """How a decode worker reads pages from a prefill worker's pool."""
 
-import mmap
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -18,9 +17,8 @@ class Piece(NamedTuple):
 
 
 class Transport(Protocol):
-    """Owns the memory of one worker's pool. Nobody writes into another process's."""
+    """Serves one block of a worker's memory. Nobody writes into another process's."""
 
-    memory: mmap.mmap
     endpoint: str  # what a peer passes to `read`
 
     def read(self, endpoint: str, pieces: Sequence[Piece]) -> None:

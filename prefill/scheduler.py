@@ -25,8 +25,10 @@ class PrefillScheduler(Scheduler):
 
     QUEUES = (BOOTSTRAP, WAITING, RUNNING, IN_FLIGHT)
 
-    def __init__(self, tree: RadixTree, page_size: int, chunk_tokens: int) -> None:
-        super().__init__(tree, page_size, chunk_tokens)
+    def __init__(
+        self, tree: RadixTree, page_size: int, chunk_tokens: int, max_running_requests: int
+    ) -> None:
+        super().__init__(tree, page_size, chunk_tokens, max_running_requests)
         # The first page that decode lacks, for each reserved request with an offer still to come.
         self._next_page: dict[Request, int] = {}
 
@@ -37,8 +39,9 @@ class PrefillScheduler(Scheduler):
 
     def plan(self) -> list[Span]:
         waiting = self.queues[WAITING]
-        while waiting and self._admit(next(iter(waiting.values()))):
-            pass
+        for _ in range(min(len(waiting), self._max_running_requests - len(self.queues[RUNNING]))):
+            if not self._admit(next(iter(waiting.values()))):
+                break
         return self._spans(list(self.queues[RUNNING].values()))
 
     def record(self, span: Span) -> None:

@@ -10,8 +10,8 @@ from engine.job import Job
 from engine.runner import Runner
 from engine.scheduler import RUNNING
 from engine.worker import Worker
-from kvstore.transport import Transport
-from prefill.scheduler import BOOTSTRAP, WAITING, PrefillScheduler
+from kvstore.ports import Port
+from prefill.scheduler import BOOTSTRAP, IN_FLIGHT, WAITING, PrefillScheduler
 from wire import relay_pb2 as pb
 from wire import rpc
 
@@ -30,10 +30,8 @@ class Lease:
 
 
 class PrefillWorker(Worker[PrefillScheduler]):
-    def __init__(
-        self, scheduler: PrefillScheduler, runner: Runner, transport: Transport, max_model_len: int
-    ) -> None:
-        super().__init__(scheduler, runner, transport, max_model_len)
+    def __init__(self, scheduler: PrefillScheduler, runner: Runner, port: Port) -> None:
+        super().__init__(scheduler, runner, port)
         # A lease may arrive before its request does, since they come by different connections.
         self._leases: dict[str, Lease] = {}
 
@@ -55,13 +53,27 @@ class PrefillWorker(Worker[PrefillScheduler]):
         self.post(self._open_lease, lease)
         try:
             while (offer := await lease.offers.get()) is not None:
-                await context.write(offer)
+                if not await self._lend(offer, context):
+                    return
                 if offer.HasField("first_token"):
-                    if isinstance(await context.read(), pb.Pull) and not lease.revoked:
+                    if not lease.revoked:
                         await context.write(pb.Offer(confirmed=True))
                     return
         finally:
             self.post(self._close_lease, lease)
+
+    async def _lend(self, offer: pb.Offer, context: Any) -> bool:
+        """Sends an offer in as many parts as the port needs. Returns whether all were read."""
+        pages, part_pages = list(offer.pages), self._port.most_lent_pages
+        for start in range(0, max(len(pages), 1), part_pages):
+            async with self._port.lend(pages[start : start + part_pages]) as lent:
+                part = offer if start + part_pages >= len(pages) else pb.Offer()
+                part.endpoint = self._port.endpoint
+                part.pages[:] = lent
+                await context.write(part)
+                if not isinstance(await context.read(), pb.Pull):
+                    return False
+        return True
 
     # ---- On the step thread
 
@@ -88,14 +100,12 @@ class PrefillWorker(Worker[PrefillScheduler]):
                     device_cached_tokens=request.cached_tokens,
                     bootstrap_s=self.scheduler.time_in_s(request, BOOTSTRAP),
                     waiting_s=self.scheduler.time_in_s(request, WAITING),
-                    prefill_s=self.scheduler.time_in_s(request, RUNNING),
+                    # It has been in flight since its last step began.
+                    prefill_s=sum(
+                        self.scheduler.time_in_s(request, q) for q in (RUNNING, IN_FLIGHT)
+                    ),
                 )
-            offer = pb.Offer(
-                endpoint=self._transport.endpoint,
-                pages=pages,
-                first_token=lease.first_token,
-                report=report,
-            )
+            offer = pb.Offer(pages=pages, first_token=lease.first_token, report=report)
             self._send(lease.offers, offer)
 
     def _close_lease(self, lease: Lease) -> None:

@@ -83,6 +83,12 @@ def _byte_tokenizer():
     )
 
 
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """The folder of a family's tiny model."""
+    return functools.cache(lambda family: save_tiny_model(tmp_path_factory.mktemp(family), family))
+
+
 def random_prompt(seed, tokens):
     return random.Random(seed).choices(range(3, TINY_VOCAB), k=tokens)
 

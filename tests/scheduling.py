@@ -11,7 +11,7 @@ PAGE = 4
 
 
 def prefill_scheduler(pages, chunk_tokens=8):
-    return PrefillScheduler(RadixTree([FullAttention(pages)]), PAGE, chunk_tokens)
+    return PrefillScheduler(RadixTree([FullAttention(pages)]), PAGE, chunk_tokens, 100)
 
 
 def decode_scheduler(pages, chunk_tokens=64, max_running_requests=100):

@@ -7,7 +7,7 @@ Role = Literal["prefill", "decode"]
 RoutePolicy = Literal["affinity", "round-robin", "least-loaded"]
 
 
-def _setting(default: object, help: str, **bounds: int) -> Any:
+def _setting(default: object, help: str, **bounds: float) -> Any:
     """`bounds` are named as in pydantic's `Field`; deploy/settings.py enforces them."""
     return field(default=default, metadata={"help": help, "bounds": bounds})
 
@@ -26,6 +26,15 @@ class Settings:
         1, "Prefill workers. With 0, decode workers prefill for themselves.", ge=0, le=1024
     )
     decode: int = _setting(1, "Decode workers.", ge=1, le=1024)
+    device: Literal["auto", "cpu", "cuda"] = _setting(
+        "auto", "Where workers run. auto is cuda where there is a GPU."
+    )
+    gpu_memory_utilization: float = _setting(
+        0.9, "Share of each GPU's memory that may be in use once the pools are.", gt=0, le=1
+    )
+    load_format: Literal["safetensors", "dummy"] = _setting(
+        "safetensors", "dummy makes random weights from the model's config, for benchmarks."
+    )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting(
         "auto", "Type of weights and KV. auto takes the checkpoint's."
     )
@@ -39,10 +48,10 @@ class Settings:
     decode_cache_tokens: int | None = _setting(
         None, "KV pool of each decode worker. Default: from free memory.", ge=1
     )
-    chunk_tokens: int = _setting(512, "Most prompt tokens that a worker computes in a step.", ge=1)
-    max_running_requests: int = _setting(
-        256, "Most requests that a decode worker holds room for at once.", ge=1
+    chunk_tokens: int | None = _setting(
+        None, "Most prompt tokens in a step. Default: 512 on a CPU, 4096 on a GPU.", ge=1
     )
+    max_running_requests: int = _setting(256, "Most requests that a worker runs at once.", ge=1)
     threads: int | None = _setting(
         None, "CPU threads of each worker. Default: one per core.", ge=1, le=1024
     )

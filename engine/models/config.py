@@ -51,6 +51,16 @@ class ModelConfig:
         portable = dataclasses.replace(self, rope_frequencies=(), rope_scale=1.0)
         return json.dumps(dataclasses.asdict(portable), sort_keys=True)
 
+    @property
+    def layer_weights(self) -> int:
+        """In the matrices of all layers, beside which norms and biases are nothing."""
+        attention = 2 * (self.heads + self.kv_heads) * self.head_dim
+        return self.layers * (attention + 3 * self.intermediate_size) * self.hidden_size
+
+    def weight_bytes(self, dtype: str) -> int:
+        embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
+        return (self.layer_weights + embeddings) * DTYPE_BYTES[dtype]
+
     def page_layout(self, page_size: int, dtype: str) -> PageLayout:
         dtype = self.checkpoint_dtype if dtype == "auto" else dtype
         return PageLayout(self.kv_heads, self.layers, page_size, self.head_dim, dtype)

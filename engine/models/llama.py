@@ -63,7 +63,7 @@ class Llama(Generic[Matrix]):
         hidden = config.hidden_size
         self._config = config
         self._kernels = load.kernels
-        self._frequencies = torch.tensor(config.rope_frequencies)
+        self._frequencies = torch.tensor(config.rope_frequencies, device=load.checkpoint.device)
         self._embedding = load.matrix({"model.embed_tokens": config.vocab_size}, hidden)
         self._layers = [
             (

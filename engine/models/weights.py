@@ -4,15 +4,20 @@ from typing import Generic
 
 import torch
 
-from engine.checkpoint import Checkpoint
+from engine.checkpoint import Checkpoint, RandomCheckpoint
 from engine.kernels.interface import Kernels, Matrix
 
 
 class WeightLoader(Generic[Matrix]):
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels[Matrix], dtype: str) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint | RandomCheckpoint,
+        kernels: Kernels[Matrix],
+        dtype: torch.dtype,
+    ) -> None:
         self.checkpoint = checkpoint
         self.kernels = kernels
-        self._dtype: torch.dtype = getattr(torch, dtype)
+        self._dtype = dtype
 
     def norm(self, name: str, size: int) -> torch.Tensor:
         return self.checkpoint.take(f"{name}.weight", size).float()
@@ -29,7 +34,7 @@ class WeightLoader(Generic[Matrix]):
     ) -> tuple[torch.Tensor, torch.Tensor | None]:
         take = self.checkpoint.take
         weight = torch.cat([take(f"{name}.weight", n, in_size) for name, n in out_sizes.items()])
-        # Kernels widen weights as they read them, which is exact, so float32 arithmetic keeps
+        # CPU kernels widen weights as they read them, which is exact, so float32 arithmetic keeps
         # 16-bit weights as they are and reads half the bytes.
         if self._dtype != torch.float32:
             weight = weight.to(self._dtype)

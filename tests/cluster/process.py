@@ -37,7 +37,7 @@ class Serve:
     def __init__(self, *flags, command=(KVRELAY,), env=None, cwd=None):
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
         self.process = subprocess.Popen(
-            [*command, "serve", "--port", "0", *map(str, flags)],
+            [*command, "serve", "--port", "0", "--device", "cpu", *map(str, flags)],
             env=os.environ | (env or {}),
             cwd=cwd,
             stdout=subprocess.PIPE,

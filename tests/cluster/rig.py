@@ -7,7 +7,7 @@ import socket
 import threading
 
 from deploy.router_thread import running_router
-from deploy.workers import WorkerSpec, build_worker
+from deploy.workers import LoadedWorker, WorkerSpec
 from router.tokenizer import Tokenizer
 from tests.cluster.api import Api
 from wire.settings import Settings
@@ -38,13 +38,13 @@ class Rig(Api):
             for index in range(getattr(settings, role)):
                 name = f"{role}-{index}"
                 on_worker_loop(
-                    self._start(name, WorkerSpec(role, folder, "127.0.0.1", pages, settings))
+                    self._start(name, WorkerSpec(role, folder, "127.0.0.1", settings), pages)
                 )
                 add_worker(name, role, self.addresses[name])
         super().__init__(f"http://127.0.0.1:{listener.getsockname()[1]}", folder)
 
-    async def _start(self, name, spec):
-        worker = self.workers[name] = build_worker(spec)
+    async def _start(self, name, spec, pages):
+        worker = self.workers[name] = LoadedWorker(spec, None).build(pages)
         self.addresses[name] = await worker.listen(spec.host)
         self._tasks[name] = asyncio.create_task(worker.run())
 

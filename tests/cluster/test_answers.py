@@ -2,6 +2,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.cluster.answers import SETTINGS, check_answers
+from tests.cluster.like_a_gpu import LateRunner, act_like_a_gpu
 from tests.models import FAMILIES, TINY_END_TOKEN, random_prompt, reference_logprobs
 
 
@@ -11,6 +12,16 @@ def test_answers_equal_transformers(make_rig, threads, family, transport):
     check_answers(make_rig(family, transport=transport, **SETTINGS), threads)
 
 
+@pytest.mark.parametrize("transport", ["shm", "mooncake"])
+def test_answers_equal_transformers_with_late_steps_and_staged_pages(
+    make_rig, threads, transport, monkeypatch
+):
+    act_like_a_gpu(monkeypatch)
+    check_answers(make_rig(transport=transport, **SETTINGS), threads)
+    assert LateRunner.rows_planned_ahead > 500
+
+
+@pytest.mark.usefixtures("either_device")
 def test_answers_equal_transformers_with_no_prefill_worker(make_rig, threads):
     check_answers(make_rig(prefill=0, **SETTINGS), threads, handed_off=False)
 
@@ -40,6 +51,7 @@ def test_a_seed_gives_one_answer_split_or_not_and_no_seed_gives_many(make_rig):
     assert len({tuple(reply.token_ids) for reply in (seeded[0], *unseeded)}) == 3
 
 
+@pytest.mark.usefixtures("either_device")
 def test_the_first_token_can_end_a_request(make_rig):
     split, whole = make_rig(), make_rig(prefill=0)
 
@@ -64,6 +76,20 @@ def test_the_first_token_can_end_a_request(make_rig):
                 assert (reply.text, reply.finish_reason) == (text, finish_reason)
                 assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (20, 1)
     split.assert_drained(random_prompt(1, 1023))
+
+
+@pytest.mark.usefixtures("either_device")
+def test_a_stop_token_ends_one_stream_of_a_batch_and_frees_its_pages(make_rig, threads):
+    rig = make_rig(decode_cache_tokens=160, page_size=4)
+    prompts = [random_prompt(seed, 10 + seed) for seed in range(24)]
+    stops = range(0, 300, 6)
+    replies = list(threads.map(lambda p: rig.complete(p, 12, stop_token_ids=[*stops]), prompts))
+    for reply in replies:
+        rig.check(reply)
+        assert not any(token_id in stops for token_id in reply.token_ids[:-1])
+        assert (reply.finish_reason == "stop") == (reply.token_ids[-1] in stops)
+    assert len({len(reply.token_ids) for reply in replies}) > 4
+    rig.assert_drained(random_prompt(99, 159))
 
 
 def test_streamed_text_equals_the_whole_text_however_bytes_fall(make_rig):

@@ -42,6 +42,7 @@ def send_and_leave(rig, prompt, leave_when):
         wait_until(leave_when)
 
 
+@pytest.mark.usefixtures("either_device")
 def test_a_late_read_never_lands_in_the_next_requests_pages(make_rig, threads, slow_read):
     started, go = slow_read
     rig = make_rig(decode_cache_tokens=128)
@@ -55,6 +56,7 @@ def test_a_late_read_never_lands_in_the_next_requests_pages(make_rig, threads, s
     rig.assert_drained(random_prompt(2, 127))
 
 
+@pytest.mark.usefixtures("either_device")
 def test_pages_read_after_their_lease_ended_are_not_used(make_rig, threads, slow_read):
     started, go = slow_read
     rig = make_rig(prefill_cache_tokens=128)

@@ -60,6 +60,7 @@ def test_retracted_requests_finish_or_leave_and_nothing_leaks(make_rig, threads,
 @pytest.mark.parametrize(
     "sampling", [{}, {"temperature": 1.0, "seed": 3}], ids=["greedy", "seeded"]
 )
+@pytest.mark.usefixtures("either_device")
 def test_a_retracted_stream_equals_the_same_request_run_alone(make_rig, threads, sampling):
     rig = make_rig(decode_cache_tokens=640)
     prompts = [random_prompt(seed, 8) for seed in range(8)]
@@ -84,6 +85,7 @@ def test_counters_equal_the_sums_of_usage_through_hits_and_retractions(make_rig,
 
 
 @pytest.mark.parametrize("transport", ["shm", "mooncake"])
+@pytest.mark.usefixtures("either_device")
 def test_clients_that_leave_at_any_moment_free_everything(make_rig, threads, transport):
     rig = make_rig(
         transport=transport, prefill_cache_tokens=512, decode_cache_tokens=768, chunk_tokens=32

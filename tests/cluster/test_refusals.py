@@ -48,6 +48,13 @@ def test_an_unknown_model(model):
 
 
 @pytest.mark.slow
+def test_cuda_with_no_gpu():
+    assert_refused(
+        serve("any", "--device", "cuda", env={"CUDA_VISIBLE_DEVICES": ""}), "--device cpu"
+    )
+
+
+@pytest.mark.slow
 def test_an_unsupported_architecture(tiny_model, tmp_path):
     folder = edited(tiny_model("qwen3"), tmp_path, model_type="t5", architectures=["T5Model"])
     assert_refused(serve(folder), "T5Model", "LlamaForCausalLM")

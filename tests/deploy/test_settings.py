@@ -1,12 +1,8 @@
-import dataclasses
-
 import pytest
 from typer.testing import CliRunner
 
 from deploy.cli import app
 from deploy.settings import FIELDS, MAX_CONFIG_BYTES, flag_of, load_settings, variable_of
-from deploy.sizing import WORKER_OVERHEAD_BYTES, pool_pages
-from kvstore.layout import PageLayout
 from wire.errors import StartupError
 from wire.settings import Settings
 
@@ -87,20 +83,3 @@ def test_a_bad_value_is_blamed_on_its_source():
         load_settings({"model": "m"}, {"KVRELAY_PORT": "99999"}, None)
     with pytest.raises(StartupError, match="--prefill is '-1'"):
         load_settings({"model": "m", "prefill": "-1"}, {}, None)
-
-
-def test_pools_share_half_of_what_the_model_and_stated_pools_leave():
-    layout = PageLayout(kv_heads=1, layers=1, page_size=16, head_dim=8, dtype="float32")
-    free_bytes = 3 * (5000 + WORKER_OVERHEAD_BYTES) + 600 * layout.page_bytes
-
-    def pages(**changes):
-        settings = dataclasses.replace(Settings("m", decode=2), **changes)
-        return pool_pages(settings, layout, weight_bytes=5000, free_bytes=free_bytes)
-
-    assert pages() == {"prefill": 100, "decode": 100}
-    assert pages(decode_cache_tokens=1610) == {"prefill": 200, "decode": 100}
-    assert pages(prefill=0, decode=3) == {"decode": 100}
-    with pytest.raises(StartupError, match=r"1\.5 GiB of memory is free.*4 workers need 2\.0 GiB"):
-        pages(prefill=2)
-    with pytest.raises(StartupError, match="less than one page"):
-        pages(prefill_cache_tokens=15)

@@ -7,9 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine.kernels.plain import PlainKernels
+from engine.model import Model
 from engine.models.config import read_config
-from engine.runner import Runner
 from wire.errors import StartupError
+from wire.settings import Settings
 
 
 @pytest.fixture
@@ -32,8 +33,8 @@ def edit_first_shard(folder, edit):
     os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
 
 
-def load(folder, dtype="auto", page_size=16):
-    return Runner(folder, PlainKernels(), dtype, page_size)
+def load(folder, **settings):
+    return Model(folder, Settings("tiny", **settings), PlainKernels())
 
 
 MISTRAL = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
@@ -82,7 +83,7 @@ def test_rope_scaling_as_published_checkpoints_spell_it(folder):
 def test_the_chain_seed_follows_the_content_and_not_the_name(folder, tiny_model):
     seeds = [load(folder).chain_seed]
     assert load(tiny_model("llama3")).chain_seed == seeds[0]
-    seeds += [load(folder, dtype).chain_seed for dtype in ("bfloat16", "float16")]
+    seeds += [load(folder, dtype=dtype).chain_seed for dtype in ("bfloat16", "float16")]
     seeds.append(load(folder, page_size=8).chain_seed)
     edit_first_shard(folder, lambda tensors: torch.neg_(next(iter(tensors.values()))))
     seeds.append(load(folder).chain_seed)

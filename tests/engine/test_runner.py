@@ -1,67 +1,59 @@
-import random
+import shutil
 
 import pytest
-import torch
 
-from engine.batch import Row
 from engine.kernels import best_kernels
 from engine.kernels.plain import PlainKernels
-from engine.runner import Runner
-from tests.models import FAMILIES, assert_reference, random_prompt, reference_logprobs
-from wire.sampling import Sampling
-
-GREEDY = Sampling(top_logprobs=0)
-PAGES_PER_ROW = 40
-
-
-def generate(runner, prompts, new_tokens, chunk_tokens):
-    """Runs the prompts in one batch, in chunks, on scattered pages of a pool full of NaN."""
-    pages = list(range(PAGES_PER_ROW * len(prompts)))
-    random.Random(0).shuffle(pages)
-    dtype = getattr(torch, runner.layout.dtype)
-    pool = torch.full((len(pages), *runner.layout.page_shape), torch.nan, dtype=dtype)
-    computed = [0] * len(prompts)
-    outputs = [[] for _ in prompts]
-    while active := [i for i, output in enumerate(outputs) if len(output) < new_tokens]:
-        rows = {}
-        for i in active:
-            ids = prompts[i] + [token.id for token in outputs[i]]
-            chunk = ids[computed[i] : computed[i] + chunk_tokens]
-            sampling = GREEDY if computed[i] + len(chunk) == len(ids) else None
-            rows[i] = Row(chunk, computed[i], pages[i :: len(prompts)], sampling)
-            computed[i] += len(chunk)
-        sampled = [i for i, row in rows.items() if row.sampling]
-        for i, token in zip(sampled, runner.run(list(rows.values()), pool), strict=True):
-            outputs[i].append(token)
-    return outputs
+from engine.model import Model
+from engine.runner import CpuRunner
+from tests.generation import assert_references, generate, nan_pool
+from tests.models import FAMILIES, random_prompt, reference_logprobs, reference_model
+from wire.settings import Settings
 
 
-def check(folder, prompts, outputs):
-    for prompt, tokens in zip(prompts, outputs, strict=True):
-        assert_reference(folder, prompt, [t.id for t in tokens], [t.logprob for t in tokens])
+def load(folder, kernels, **settings):
+    model = Model(folder, Settings("any", **settings), kernels)
+    return CpuRunner(model, nan_pool(model))
 
 
 @pytest.mark.parametrize("kernels", [PlainKernels, lambda: best_kernels(2)], ids=["plain", "best"])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_equals_transformers(tiny_model, family, kernels):
     prompts = [random_prompt(n, n) for n in (1, 7, 8, 9, 50, 211)]
-    runner = Runner(tiny_model(family), kernels(), "float32", page_size=8)
-    check(tiny_model(family), prompts, generate(runner, prompts, 12, chunk_tokens=37))
+    runner = load(tiny_model(family), kernels(), dtype="float32", page_size=8)
+    assert_references(tiny_model(family), prompts, generate(runner, prompts, 12, chunk_tokens=37))
 
 
 @pytest.mark.slow
 def test_smollm_equals_transformers(smollm):
     prompts = [random_prompt(n, n) for n in (5, 16, 150)]
-    runner = Runner(smollm, best_kernels(2), "float32", page_size=16)
-    check(smollm, prompts, generate(runner, prompts, 8, chunk_tokens=64))
+    runner = load(smollm, best_kernels(2), dtype="float32")
+    assert_references(smollm, prompts, generate(runner, prompts, 8, chunk_tokens=64))
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.05), ("float16", 0.005)])
 def test_16_bit_types_stay_close(tiny_model, dtype, tolerance):
     folder, prompt = tiny_model("llama3"), random_prompt(0, 100)
-    runner = Runner(folder, best_kernels(2), dtype, page_size=16)
+    runner = load(folder, best_kernels(2), dtype=dtype)
     [tokens] = generate(runner, [prompt], 10, chunk_tokens=64)
     expected = reference_logprobs(folder, prompt, [token.id for token in tokens])
-    assert runner.layout.dtype == dtype
+    assert runner.model.layout.dtype == dtype
     for token, row in zip(tokens, expected, strict=True):
         assert token.logprob == pytest.approx(float(row[token.id]), abs=tolerance)
+
+
+def test_dummy_weights_need_only_a_config_and_agree_between_workers(tiny_model, tmp_path):
+    shutil.copy(tiny_model("qwen3") / "config.json", tmp_path)
+    first, second = (load(tmp_path, best_kernels(1), load_format="dummy") for _ in range(2))
+    [tokens] = generate(first, [[5, 6, 7]], 5, chunk_tokens=8)
+    assert generate(second, [[5, 6, 7]], 5, chunk_tokens=8) == [tokens]
+    assert all(-10 < token.logprob < 0 for token in tokens)
+    real = load(tiny_model("qwen3"), best_kernels(1))
+    assert first.model.chain_seed == second.model.chain_seed != real.model.chain_seed
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_size_of_the_weights_follows_from_the_config(tiny_model, family):
+    matrices = [p for p in reference_model(tiny_model(family)).parameters() if p.ndim == 2]
+    config = load(tiny_model(family), PlainKernels()).model.config
+    assert config.weight_bytes("float16") == 2 * sum(matrix.numel() for matrix in matrices)

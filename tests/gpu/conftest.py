@@ -8,6 +8,10 @@ import os
 import pytest
 import torch
 
+from engine.cuda.gpu import Gpu
+from tests.gpu.emulated import EmulatedGpu
+from tests.models import tiny_model  # noqa: F401 (a fixture)
+
 # Triton reads it when a kernel is defined, so it is set before any test module is imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -16,3 +20,8 @@ if not torch.cuda.is_available():
 @pytest.fixture(scope="session")
 def device():
     return torch.device("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda")
+
+
+@pytest.fixture
+def gpu(device):
+    return Gpu() if device.type == "cuda" else EmulatedGpu()

@@ -1,3 +1,4 @@
+import ctypes
 import random
 import signal
 import subprocess
@@ -7,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from kvstore.memory import private_memory
 from kvstore.mooncake_transport import MooncakeTransport
 from kvstore.shm_transport import ShmTransport
 from kvstore.transport import Piece, TransferError, pieces_of
@@ -17,28 +19,33 @@ POOL_BYTES = PAGES * PAGE_BYTES
 CONTENT = random.Random(0).randbytes(POOL_BYTES)
 
 LENDER = """
-import random, sys
-from kvstore.mooncake_transport import MooncakeTransport
-from kvstore.shm_transport import ShmTransport
-kind, size = sys.argv[1], int(sys.argv[2])
-pool = ShmTransport(size, lends=True) if kind == "shm" else MooncakeTransport(size, "127.0.0.1")
-pool.memory[:] = random.Random(0).randbytes(size)
+import sys
+from tests.kvstore.test_transport import CONTENT, open_transport
+pool = open_transport(sys.argv[1], lends=True)
+pool.memory[:] = CONTENT
 print(pool.endpoint, flush=True)
 sys.stdin.read()
 """
 
 
+def open_transport(kind, lends):
+    if kind == "shm":
+        return ShmTransport(POOL_BYTES, lends=lends)
+    memory = private_memory(POOL_BYTES)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    transport = MooncakeTransport("127.0.0.1", address, POOL_BYTES)
+    transport.memory = memory
+    return transport
+
+
 @pytest.fixture(params=["shm", "mooncake"])
 def pair(request):
     """A lender in another process, its endpoint, and a reader in this one."""
-    command = [sys.executable, "-c", LENDER, request.param, str(POOL_BYTES)]
+    command = [sys.executable, "-c", LENDER, request.param]
     with subprocess.Popen(
         command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
     ) as peer:
-        if request.param == "shm":
-            reader = ShmTransport(POOL_BYTES, lends=False)
-        else:
-            reader = MooncakeTransport(POOL_BYTES, "127.0.0.1")
+        reader = open_transport(request.param, lends=False)
         yield peer, peer.stdout.readline().strip(), reader
         peer.kill()
 

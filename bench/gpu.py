@@ -1,0 +1,195 @@
+"""A worker on a GPU, beside transformers and the card's measured ceilings.
+
+python -m bench.gpu
+"""
+
+import asyncio
+import random
+import statistics
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+from bench.direct import DirectClient, attached
+from bench.gpu_peers import Transformers, measure_ceilings, median_s
+from decode.scheduler import HEADROOM_TOKENS, DecodeScheduler
+from decode.worker import DecodeWorker
+from engine.batch import Row
+from engine.cuda.gpu import Gpu
+from engine.cuda.runner import CudaRunner
+from engine.kernels.triton_ops import TritonKernels
+from engine.model import Model
+from kvstore.full_attention import FullAttention
+from kvstore.ports import DirectPort
+from kvstore.shm_transport import ShmTransport
+from kvstore.tree import RadixTree
+from wire import relay_pb2 as pb
+from wire.keys import pages_for
+from wire.sampling import Sampling
+from wire.settings import Settings
+
+LLAMA_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 131072,
+    "dtype": "bfloat16",
+}
+
+
+@dataclass(frozen=True)
+class Sizes:
+    batch_rows: int = 64
+    context_tokens: int = 2048
+    prompt_tokens: int = 4096
+    timed_steps: int = 64
+    matrix_size: int = 8192
+
+
+class Workload(NamedTuple):
+    name: str
+    rows: int
+    cached_tokens: int
+    new_tokens: int
+
+
+def benchmark(gpu: Gpu, config: Any, sizes: Sizes) -> list[str]:
+    """The lines of the report."""
+    workloads = [
+        Workload("Decode, batch 1", 1, sizes.context_tokens, 1),
+        Workload(f"Decode, batch {sizes.batch_rows}", sizes.batch_rows, sizes.context_tokens, 1),
+        Workload(f"Prefill, {sizes.prompt_tokens} tokens", 1, 0, sizes.prompt_tokens),
+    ]
+    ceilings = measure_ceilings(gpu, config.dtype, sizes.matrix_size)
+    peer = Transformers(gpu, config)
+    peer_times_s = [peer.step_s(*workload[1:]) for workload in workloads]
+    del peer
+    gpu.release_unused()
+    with tempfile.TemporaryDirectory() as folder:
+        config.save_pretrained(folder)
+        settings = Settings(folder, load_format="dummy")
+        model = Model(Path(folder), settings, TritonKernels(config.dtype), gpu.device)
+    our_times_s = asyncio.run(_measure_worker(gpu, model, sizes, workloads))
+
+    lines = [
+        f"Measured ceilings: {ceilings.bytes_per_s / 1e9:.0f} GB/s copied (read plus written), "
+        f"{ceilings.flops / 1e12:.0f} TFLOP/s. Decode is at {sizes.context_tokens} of context.",
+        "",
+        "| Workload | kvrelay, ms | GPU alone, ms | transformers, ms | Share of the ceiling |",
+        "|---|---|---|---|---|",
+    ]
+    for workload, (served_s, alone_s), peer_s in zip(
+        workloads, our_times_s, peer_times_s, strict=True
+    ):
+        if workload.cached_tokens:
+            least_s, limit = decode_bytes(model, workload) / ceilings.bytes_per_s, "bandwidth"
+        else:
+            least_s, limit = prefill_flop(model, workload) / ceilings.flops, "matmul rate"
+        times_ms = " | ".join(f"{1000 * time_s:.2f}" for time_s in (served_s, alone_s, peer_s))
+        lines.append(f"| {workload.name} | {times_ms} | {least_s / served_s:.0%} of {limit} |")
+    return lines
+
+
+def decode_bytes(model: Model, workload: Workload) -> int:
+    """The least that a step must read: the layers, the output head, and each row's KV."""
+    token_bytes = model.layout.page_bytes // model.layout.page_size
+    head_weights = model.config.vocab_size * model.config.hidden_size
+    weight_bytes = (model.config.layer_weights + head_weights) * model.dtype.itemsize
+    return weight_bytes + workload.rows * workload.cached_tokens * token_bytes
+
+
+def prefill_flop(model: Model, workload: Workload) -> int:
+    """The layers' products, and the causal half of attention's two."""
+    config, tokens = model.config, workload.new_tokens
+    attention = 2 * config.layers * config.heads * config.head_dim * tokens**2
+    return 2 * config.layer_weights * tokens + attention
+
+
+async def _measure_worker(
+    gpu: Gpu, model: Model, sizes: Sizes, workloads: list[Workload]
+) -> list[tuple[float, float]]:
+    """For each workload, a step's time through the worker's port, and with no host work between."""
+    page_size = model.layout.page_size
+    longest_tokens = sizes.context_tokens + _output_tokens(sizes) + HEADROOM_TOKENS
+    pool_pages = pages_for(sizes.prompt_tokens, page_size)
+    pool_pages += sizes.batch_rows * pages_for(longest_tokens, page_size)
+    pool = torch.randn(pool_pages, *model.layout.page_shape, dtype=model.dtype, device=gpu.device)
+    runner = CudaRunner(model, pool, gpu, sizes.batch_rows)
+    alone_times_s = [_alone_s(gpu, runner, workload, sizes) for workload in workloads]
+    tree = RadixTree([FullAttention(pool_pages)])
+    scheduler = DecodeScheduler(tree, page_size, sizes.prompt_tokens, sizes.batch_rows)
+    unused_port = DirectPort(pool, ShmTransport(1, lends=False))
+    async with attached(DecodeWorker(scheduler, runner, unused_port)) as client:
+        prompts = _Prompts(client, model.config.vocab_size)
+        served_times_s = [
+            await prompts.decode_step_s(workload, sizes)
+            if workload.cached_tokens
+            else statistics.median([await prompts.first_token_s(workload) for _ in range(5)])
+            for workload in workloads
+        ]
+    return list(zip(served_times_s, alone_times_s, strict=True))
+
+
+def _output_tokens(sizes: Sizes) -> int:
+    # Admitting the prompts takes up to `batch_rows` steps, and the first must outlast the timing.
+    return sizes.batch_rows + sizes.timed_steps + 1
+
+
+def _alone_s(gpu: Gpu, runner: CudaRunner, workload: Workload, sizes: Sizes) -> float:
+    """Steps queued back to back, with no scheduler, no socket and no wait for tokens."""
+    row_pages = pages_for(
+        workload.cached_tokens + workload.new_tokens, runner.model.layout.page_size
+    )
+    token_ids = random.choices(range(runner.model.config.vocab_size), k=workload.new_tokens)
+    rows = [
+        Row(token_ids, workload.cached_tokens, list(range(start, start + row_pages)), Sampling())
+        for start in range(0, workload.rows * row_pages, row_pages)
+    ]
+    return median_s(gpu, lambda: runner.launch(rows), repeats=1 + sizes.timed_steps // 8)
+
+
+class _Prompts:
+    """Random ones, so that none is cached."""
+
+    def __init__(self, client: DirectClient, vocab_size: int) -> None:
+        self._client = client
+        self._vocab_size = vocab_size
+
+    async def first_token_s(self, workload: Workload) -> float:
+        submit = self._new(workload.new_tokens, max_tokens=1)
+        started_s = time.perf_counter()
+        return (await self._token_times_s(submit))[0] - started_s
+
+    async def decode_step_s(self, workload: Workload, sizes: Sizes) -> float:
+        submits = [
+            self._new(workload.cached_tokens, _output_tokens(sizes)) for _ in range(workload.rows)
+        ]
+        # From the last request's first token on, the batch is full and no prompt is left.
+        *_, times_s = await asyncio.gather(*map(self._token_times_s, submits))
+        return (times_s[sizes.timed_steps] - times_s[0]) / sizes.timed_steps
+
+    def _new(self, prompt_tokens: int, max_tokens: int) -> pb.Submit:
+        prompt = random.choices(range(self._vocab_size), k=prompt_tokens)
+        return pb.Submit(request_id=str(random.random()), prompt=prompt, max_tokens=max_tokens)
+
+    async def _token_times_s(self, submit: pb.Submit) -> list[float]:
+        return [time.perf_counter() async for _ in self._client.submit(submit)]
+
+
+def main() -> None:
+    gpu = Gpu()
+    print(f"{torch.cuda.get_device_name(gpu.device)}, Llama-3.1-8B's shape in bfloat16", flush=True)
+    config = transformers.AutoConfig.for_model("llama", **LLAMA_8B)
+    print("\n".join(benchmark(gpu, config, Sizes())))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Queues steps on a GPU. Nothing in `launch` waits for it."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from engine.batch import Batch, Row, draws_of
+from engine.cuda.gpu import Gpu
+from engine.cuda.graphs import DecodeGraphs
+from engine.cuda.sampler import Drawn, sample_on_device, tokens_of
+from engine.model import Model
+from engine.runner import Wait
+from wire.keys import pages_for
+from wire.sampling import Sampling, Token
+
+
+class CudaRunner:
+    overlaps = True
+
+    def __init__(self, model: Model, pool: Tensor, gpu: Gpu, graph_rows: int) -> None:
+        """Decode batches of up to `graph_rows` rows run as graphs; 0 captures none."""
+        self.model = model
+        self._gpu = gpu
+        self._forward = partial(model.network.forward, pool=pool)
+        self._graphs = None
+        if graph_rows:
+            most_pages = pages_for(model.max_model_len, model.layout.page_size)
+            self._graphs = DecodeGraphs(gpu, self._forward, graph_rows, most_pages)
+        self._drawn_ids: Tensor | None = None  # by the last step
+
+    @torch.no_grad()
+    def launch(self, rows: Sequence[Row]) -> Wait:
+        gpu = self._gpu
+        batch = Batch.of(rows, self.model.layout.page_size).moved(gpu.upload)
+        if any(row.token_ids[-1] < 0 for row in rows):
+            batch = dataclasses.replace(batch, token_ids=self._with_previous_draws(batch.token_ids))
+        if self._graphs is not None and self._graphs.takes(batch):
+            hidden = self._graphs.forward(batch)
+        else:
+            hidden = self._forward(batch)
+
+        last_tokens, draws = draws_of(rows)
+        drawn = None
+        if draws:
+            if len(draws) < len(hidden):
+                hidden = hidden.index_select(0, gpu.upload(torch.tensor(last_tokens)))
+            drawn = sample_on_device(self.model.network.logits(hidden), draws, gpu.upload)
+            self._drawn_ids = drawn.token_ids
+        downloaded = gpu.download(drawn or ())
+
+        def wait() -> list[Token]:
+            on_host = downloaded()
+            return tokens_of(Drawn(*on_host), draws) if draws else []
+
+        return wait
+
+    def _with_previous_draws(self, token_ids: Tensor) -> Tensor:
+        assert self._drawn_ids is not None
+        drawn = self._drawn_ids.index_select(0, (~token_ids).clamp_min(0))
+        return torch.where(token_ids < 0, drawn, token_ids)
+
+
+def rehearse(model: Model, gpu: Gpu, chunk_tokens: int, most_rows: int) -> None:
+    """Runs the largest step, which compiles the kernels and takes the memory that steps need."""
+    gpu.release_unused()  # left over from loading
+    page = torch.zeros(1, *model.layout.page_shape, dtype=model.dtype, device=gpu.device)
+    pages = [0] * pages_for(chunk_tokens, model.layout.page_size)
+    dearest = Sampling(temperature=1.0, top_k=2, top_p=0.5, min_p=0.1, top_logprobs=20)
+    rows = [Row([0] * chunk_tokens, 0, pages, dearest), *[Row([0], 0, pages, dearest)] * most_rows]
+    CudaRunner(model, page, gpu, graph_rows=0).launch(rows)()

@@ -1,0 +1,44 @@
+"""Makes CPU workers behave as GPU ones do: steps finish late, and pages are staged."""
+
+import dataclasses
+from collections import deque
+
+import torch
+
+from deploy import pools, workers
+from engine.batch import Row
+from engine.runner import CpuRunner
+from tests.gpu.emulated import EmulatedGpu
+
+
+class LateRunner(CpuRunner):
+    """Runs a step only when it is waited for, which is as late as a GPU could."""
+
+    overlaps = True
+    rows_planned_ahead = 0
+
+    def __init__(self, model, pool):
+        super().__init__(model, pool.fill_(torch.nan))
+        self._queued = deque()
+        self._drawn = []
+
+    def launch(self, rows):
+        self._queued.append([dataclasses.replace(row, pages=list(row.pages)) for row in rows])
+        assert len(self._queued) <= 2
+        return self._run_oldest
+
+    def _run_oldest(self):
+        rows = []
+        for row in self._queued.popleft():
+            LateRunner.rows_planned_ahead += row.token_ids[-1] < 0
+            token_ids = [id_ if id_ >= 0 else self._drawn[~id_].id for id_ in row.token_ids]
+            rows.append(Row(token_ids, row.start_token, row.pages, row.sampling))
+        self._drawn = super().launch(rows)()
+        return self._drawn
+
+
+def act_like_a_gpu(monkeypatch):
+    monkeypatch.setattr(LateRunner, "rows_planned_ahead", 0)
+    monkeypatch.setattr(workers, "CpuRunner", LateRunner)
+    monkeypatch.setattr(workers, "open_port", lambda *a: pools.open_port(*a[:-1], EmulatedGpu()))
+    monkeypatch.setattr(pools, "STAGING_SLOT_BYTES", 20_000)  # two of a tiny model's pages

@@ -1,0 +1,88 @@
+import pytest
+import torch
+
+from deploy import sizing
+from deploy.devices import count_gpus, gpu_sharers
+from engine.cuda.gpu import GpuMemory
+from kvstore import mooncake_transport
+from kvstore.layout import PageLayout
+from wire.errors import StartupError
+from wire.settings import Settings
+
+GIB = 2**30
+LAYOUT = PageLayout(kv_heads=8, layers=32, page_size=16, head_dim=128, dtype="bfloat16")
+PAGES_PER_GIB = 512
+ROLES = {"p": "prefill", "d0": "decode", "d1": "decode"}
+
+
+def test_host_pools_share_half_of_what_the_model_and_stated_pools_leave():
+    def pools(weight_bytes=GIB // 2, **settings):
+        return sizing.host_pools(Settings("m", **settings), LAYOUT, ROLES, weight_bytes, 9 * GIB)
+
+    assert pools() == dict.fromkeys(ROLES, PAGES_PER_GIB)
+    assert pools(decode_cache_tokens=8200) == {"p": 2 * PAGES_PER_GIB, "d0": 512, "d1": 512}
+    with pytest.raises(StartupError, match=r"9\.0 GiB of memory is free.*need 10\.5.*fewer"):
+        pools(weight_bytes=3 * GIB)
+    with pytest.raises(StartupError, match=r"leaves 6\.0 GiB for pools of 8\.0 GiB; lower"):
+        pools(prefill_cache_tokens=65536)
+    with pytest.raises(StartupError, match="less than one page"):
+        pools(prefill_cache_tokens=15)
+
+
+def test_the_workers_of_a_gpu_split_what_was_measured_free_on_it():
+    shared, alone = (
+        GpuMemory("a", 40 * GIB + GIB // 2, 80 * GIB),
+        GpuMemory("b", 60 * GIB, 80 * GIB),
+    )
+    measured = {"p": shared, "d0": shared, "d1": alone}
+
+    def pools_gib(**settings):
+        pages = sizing.gpu_pools(Settings("m", **settings), LAYOUT, ROLES, measured)
+        return [pages[name] / PAGES_PER_GIB for name in ROLES]
+
+    assert pools_gib() == [16, 16, 51.5]
+    assert pools_gib(prefill_cache_tokens=16384, gpu_memory_utilization=0.75) == [2, 18, 39.5]
+    with pytest.raises(
+        StartupError, match=r"allows 32\.0 GiB of a GPU's 80\.0.*40\.0 GiB is in use"
+    ):
+        pools_gib(gpu_memory_utilization=0.4)
+
+
+def test_weights_that_cannot_fit_are_refused_with_the_sizes():
+    gpu = GpuMemory("a", 23 * GIB, 24 * GIB)
+    sizing.check_weights_fit(Settings("m"), 15 * GIB, 1, gpu)
+    with pytest.raises(StartupError, match=r"15\.0 GiB.*2 workers.*21\.6 GiB.*--prefill 0"):
+        sizing.check_weights_fit(Settings("m"), 15 * GIB, 2, gpu)
+
+
+@pytest.mark.parametrize(
+    ("workers", "gpus", "sharers"),
+    [(2, 0, [0, 0]), (2, 1, [2, 2]), (2, 8, [1, 1]), (5, 4, [2, 2, 1, 1, 1])],
+)
+def test_workers_spread_evenly_over_gpus(workers, gpus, sharers):
+    assert gpu_sharers(workers, gpus) == sharers
+
+
+@pytest.mark.parametrize(
+    ("build", "cause"), [(None, "without CUDA"), ("13.0", "no GPU is visible")]
+)
+def test_the_device_is_chosen_or_refused(monkeypatch, build, cause):
+    monkeypatch.setattr(torch.version, "cuda", build)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    assert [count_gpus(Settings("m", device=d)) for d in ("auto", "cuda", "cpu")] == [4, 4, 0]
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    assert count_gpus(Settings("m")) == 0
+    with pytest.raises(StartupError, match=f"{cause}.*--device cpu"):
+        count_gpus(Settings("m", device="cuda"))
+
+
+def test_the_cpu_only_mooncake_is_refused_only_where_it_would_read_a_gpu(monkeypatch, tmp_path):
+    wheel = tmp_path / "mooncake_transfer_engine_non_cuda-1.dist-info"
+    wheel.mkdir()
+    (wheel / "METADATA").write_text("Name: mooncake-transfer-engine-non-cuda\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(mooncake_transport, "has_rdma", lambda: False)
+    mooncake_transport.check_reaches_gpus()
+    monkeypatch.setattr(mooncake_transport, "has_rdma", lambda: True)
+    with pytest.raises(StartupError, match="cuda12 or cuda13"):
+        mooncake_transport.check_reaches_gpus()

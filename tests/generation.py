@@ -1,0 +1,54 @@
+"""Drives a runner as a worker would, with no scheduler."""
+
+import random
+
+import torch
+
+from engine.batch import Row, previous_draw
+from tests.models import assert_reference
+from wire.sampling import Sampling
+
+GREEDY = Sampling(top_logprobs=0)
+POOL_PAGES = 240
+
+
+def nan_pool(model, device="cpu"):
+    shape = (POOL_PAGES, *model.layout.page_shape)
+    return torch.full(shape, torch.nan, dtype=model.dtype, device=device)
+
+
+def generate(runner, prompts, new_tokens, chunk_tokens, sampling=GREEDY):
+    """Runs the prompts in one batch, in chunks, on scattered pages, a step ahead if it can."""
+    pages = random.Random(0).sample(range(POOL_PAGES), POOL_PAGES)
+    computed, drawn = [0] * len(prompts), [0] * len(prompts)
+    outputs = [[] for _ in prompts]
+    unfinished = []
+
+    def finish():
+        drawing, wait = unfinished.pop(0)
+        for i, token in zip(drawing, wait(), strict=True):
+            outputs[i].append(token)
+
+    while active := [i for i, count in enumerate(drawn) if count < new_tokens]:
+        rows = {}
+        for i in active:
+            ids = prompts[i] + [token.id for token in outputs[i]]
+            ids += [previous_draw(drawing.index(i)) for drawing, _ in unfinished if i in drawing]
+            chunk = ids[computed[i] : computed[i] + chunk_tokens]
+            samples = computed[i] + len(chunk) == len(ids)
+            rows[i] = Row(
+                chunk, computed[i], pages[i :: len(prompts)], sampling if samples else None
+            )
+            computed[i] += len(chunk)
+            drawn[i] += samples
+        unfinished.append(([i for i in rows if rows[i].sampling], runner.launch([*rows.values()])))
+        if len(unfinished) > runner.overlaps:
+            finish()
+    if unfinished:
+        finish()
+    return outputs
+
+
+def assert_references(folder, prompts, outputs):
+    for prompt, tokens in zip(prompts, outputs, strict=True):
+        assert_reference(folder, prompt, [t.id for t in tokens], [t.logprob for t in tokens])

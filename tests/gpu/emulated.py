@@ -1,0 +1,36 @@
+"""Stands in for CUDA's runtime where there is no GPU."""
+
+import torch
+
+from engine.cuda.gpu import GpuMemory
+
+
+class EmulatedGpu:
+    """As engine.cuda.gpu.Gpu, in host memory."""
+
+    device = torch.device("cpu")
+
+    def memory(self):
+        return GpuMemory("emulated", 2**30, 2**30)
+
+    def release_unused(self):
+        pass
+
+    def upload(self, tensor):
+        return tensor.to(self.device, copy=True)
+
+    def download(self, tensors):
+        copies = [tensor.clone() for tensor in tensors]
+        return lambda: copies
+
+    def capture(self, work):
+        """Like a graph, a replay sees new values in the same tensors, and overwrites its result."""
+        result = work()
+        return lambda: result.copy_(work())
+
+    def pin(self, memory):
+        pass
+
+    def copy(self, pairs):
+        for source, target in pairs:
+            target.copy_(source)

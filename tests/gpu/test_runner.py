@@ -1,0 +1,66 @@
+"""The whole CUDA back end: kernels, graphs, sampling, and steps queued one ahead."""
+
+import pytest
+import torch
+
+from engine.batch import Row, previous_draw
+from engine.cuda.runner import CudaRunner, rehearse
+from engine.kernels.plain import PlainKernels
+from engine.kernels.triton_ops import TritonKernels
+from engine.model import Model
+from engine.runner import CpuRunner
+from tests.generation import assert_references, generate, nan_pool
+from tests.models import random_prompt, reference_logprobs
+from wire.sampling import Sampling
+from wire.settings import Settings
+
+# With chunks of 20, these give mixed batches, then full graphs, then padded ones.
+PROMPTS = [random_prompt(n, n) for n in (1, 16, 17, 45)]
+
+
+def load(folder, gpu, dtype="float32", graph_rows=4):
+    kernels = TritonKernels(getattr(torch, dtype))
+    model = Model(folder, Settings("tiny", dtype=dtype), kernels, gpu.device)
+    return CudaRunner(model, nan_pool(model, gpu.device), gpu, graph_rows)
+
+
+@pytest.mark.parametrize(
+    ("family", "graph_rows"), [("llama3", 4), ("llama-biased", 0), ("qwen2", 0), ("qwen3", 2)]
+)
+def test_answers_equal_transformers(tiny_model, gpu, family, graph_rows):
+    runner = load(tiny_model(family), gpu, graph_rows=graph_rows)
+    assert_references(tiny_model(family), PROMPTS, generate(runner, PROMPTS, 5, chunk_tokens=20))
+
+
+def test_a_seed_gives_the_tokens_that_it_gives_on_a_cpu(tiny_model, gpu):
+    folder, sampling = tiny_model("llama3"), Sampling(temperature=1.1, top_p=0.9, seed=5)
+    model = Model(folder, Settings("tiny"), PlainKernels())
+    runners = [load(folder, gpu, graph_rows=1), CpuRunner(model, nan_pool(model))]
+    on_gpu, on_cpu = (generate(runner, PROMPTS[1:2], 6, 20, sampling) for runner in runners)
+    assert on_gpu == on_cpu
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float16", 0.02), ("bfloat16", 0.15)])
+def test_16_bit_types_stay_close(tiny_model, gpu, dtype, tolerance):
+    if dtype == "bfloat16" and gpu.device.type != "cuda":
+        pytest.skip("needs a GPU: the interpreter's bfloat16 products are wrong")
+    folder, prompt = tiny_model("llama3"), PROMPTS[-1]
+    [tokens] = generate(load(folder, gpu, dtype, graph_rows=1), [prompt], 4, chunk_tokens=20)
+    expected = reference_logprobs(folder, prompt, [token.id for token in tokens])
+    for token, row in zip(tokens, expected, strict=True):
+        assert token.logprob == pytest.approx(float(row[token.id]), abs=tolerance)
+
+
+def test_launching_never_waits_for_the_gpu(tiny_model, gpu):
+    if gpu.device.type != "cuda":
+        pytest.skip("needs a GPU: only CUDA can report a synchronisation")
+    runner = load(tiny_model("llama3"), gpu)
+    rehearse(runner.model, gpu, chunk_tokens=20, most_rows=4)
+    sampling = Sampling(temperature=1.0, top_k=5, top_p=0.9, top_logprobs=2)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        first = runner.launch([Row([3, 4, 5], 0, [0], sampling), Row([6, 7], 0, [1], None)])
+        second = runner.launch([Row([previous_draw(0)], 3, [0], sampling)])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert [len(first()), len(second())] == [1, 1]

@@ -1,0 +1,56 @@
+"""Prefill, hand-off and decode on the CUDA back end, over gRPC and staged shared memory."""
+
+import asyncio
+
+from bench.direct import attached
+from deploy import pools
+from deploy.sizing import gpu_pools
+from deploy.workers import LoadedWorker, WorkerSpec
+from engine.models.config import read_config
+from tests.models import assert_reference, random_prompt
+from wire import relay_pb2 as pb
+from wire.settings import Settings
+
+ROLES = {"prefill": "prefill", "decode": "decode"}
+
+
+def test_handed_off_answers_equal_transformers(tiny_model, gpu, monkeypatch):
+    monkeypatch.setattr(pools, "STAGING_SLOT_BYTES", 20_000)  # two pages, so offers come in parts
+    folder = tiny_model("llama3")
+    settings = Settings(
+        "tiny",
+        chunk_tokens=48,
+        max_running_requests=2,
+        prefill_cache_tokens=256,
+        decode_cache_tokens=256,
+        gpu_memory_utilization=1.0,
+    )
+    loaded = {r: LoadedWorker(WorkerSpec(r, folder, "127.0.0.1", settings, 2), gpu) for r in ROLES}
+    layout = read_config(folder).page_layout(settings.page_size, settings.dtype)
+    pages = gpu_pools(settings, layout, ROLES, dict.fromkeys(ROLES, gpu.memory()))
+
+    async def ask(prefill, decode, prompt):
+        submit = pb.Submit(
+            request_id=str(prompt),
+            prompt=prompt,
+            sampling=pb.Sampling(top_logprobs=0),
+            max_tokens=4,
+            prefill_address=prefill.address,
+        )
+        lent = prefill.submit(submit)
+        outputs = [output async for output in decode.submit(submit)]
+        assert [output.finish async for output in lent] == [pb.HANDED_OFF]
+        tokens = [token for output in outputs for token in output.tokens]
+        assert_reference(folder, prompt, [t.id for t in tokens], [t.logprob for t in tokens])
+        report = outputs[0].report
+        return len(tokens), report.device_cached_tokens, report.transferred_tokens
+
+    async def story():
+        workers = [loaded[role].build(pages[role]) for role in ROLES]
+        async with attached(workers[0]) as prefill, attached(workers[1]) as decode:
+            cold = random_prompt(0, 70)
+            assert await ask(prefill, decode, cold) == (4, 0, 70)
+            together = [ask(prefill, decode, p) for p in ([*cold[:40], 3], random_prompt(1, 15))]
+            assert await asyncio.gather(*together) == [(4, 32, 9), (4, 0, 15)]
+
+    asyncio.run(story())
