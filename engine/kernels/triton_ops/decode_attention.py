@@ -14,6 +14,7 @@ from engine.batch import Batch
 from engine.kernels.triton_ops.online_softmax import (
     LOG2_E,
     NO_PEAK,
+    PIPELINE_STAGES,
     block_dim,
     fold_keys,
     score_scale,
@@ -67,7 +68,8 @@ def attend(
         BLOCK_KEYS=min(_KEY_BLOCK_BYTES // (dim * pool.itemsize), 64),
         BLOCK_DIM=dim,
         num_warps=4,
-        num_stages=5,
+        num_stages=PIPELINE_STAGES,
+        enable_fp_fusion=True,
     )
     _combine_kernel[(heads, rows)](
         out,
@@ -81,6 +83,7 @@ def attend(
         HEAD_DIM=head_dim,
         BLOCK_SPLITS=_MOST_SPLITS,
         BLOCK_DIM=dim,
+        enable_fp_fusion=True,
     )
 
 

@@ -30,6 +30,7 @@ def gumbel_argmax(scores: Tensor, lowest: Tensor, seeds: Tensor, positions: Tens
         vocab,
         BLOCK_TOKENS=_BLOCK_TOKENS,
         num_warps=8,
+        enable_fp_fusion=True,
     )
     return best_ids.gather(1, best_scores.argmax(1, keepdim=True))[:, 0]
 

@@ -12,6 +12,9 @@ import triton.language as tl
 LOG2_E = tl.constexpr(math.log2(math.e))
 # The peak before any key. It is finite, as -inf minus -inf would be NaN.
 NO_PEAK = tl.constexpr(-1e30)
+# Triton shares the stages between the page table's load and the loads that depend on it. With
+# fewer than five, a block of keys is waited for as soon as it is asked for.
+PIPELINE_STAGES = 5
 
 
 def block_dim(head_dim: int) -> int:

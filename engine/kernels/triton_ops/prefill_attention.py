@@ -15,6 +15,7 @@ from engine.batch import Batch
 from engine.kernels.triton_ops.online_softmax import (
     LOG2_E,
     NO_PEAK,
+    PIPELINE_STAGES,
     block_dim,
     fold_keys,
     score_scale,
@@ -25,14 +26,13 @@ class _Tiling(NamedTuple):
     queries: int
     keys: int
     warps: int
-    stages: int
 
 
 def _tiling(dtype: torch.dtype, head_dim: int) -> _Tiling:
-    """The largest tiles that fit the registers, and the 99 KB of shared memory of sm_86."""
+    """Sized for the registers, and for the 99 KB of shared memory that sm_86 and sm_89 have."""
     if dtype == torch.float32:
-        return _Tiling(32, 16, 8, 2)
-    return _Tiling(128, 64, 8, 3) if head_dim <= 128 else _Tiling(64, 32, 4, 3)
+        return _Tiling(32, 16, 8)
+    return _Tiling(128, 64, 8) if head_dim <= 128 else _Tiling(64, 16, 4)
 
 
 def attend(
@@ -72,7 +72,8 @@ def attend(
         BLOCK_KEYS=tiling.keys,
         BLOCK_DIM=block_dim(head_dim),
         num_warps=tiling.warps,
-        num_stages=tiling.stages,
+        num_stages=PIPELINE_STAGES,
+        enable_fp_fusion=True,
     )
 
 

@@ -36,6 +36,7 @@ def rotate_and_store(
         HEAD_DIM=head_dim,
         BLOCK_HEADS=_BLOCK_HEADS,
         BLOCK_PAIRS=triton.next_power_of_2(head_dim // 2),
+        enable_fp_fusion=True,
     )
     return queries
 

@@ -13,7 +13,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     out = torch.empty_like(x)
     block = triton.next_power_of_2(size)
     warps = min(max(block // 512, 1), 16)
-    _rms_norm_kernel[(tokens,)](out, x, weight, eps, SIZE=size, BLOCK=block, num_warps=warps)
+    _rms_norm_kernel[(tokens,)](
+        out, x, weight, eps, SIZE=size, BLOCK=block, num_warps=warps, enable_fp_fusion=True
+    )
     return out
 
 
@@ -22,7 +24,7 @@ def silu_gate(gate_up: Tensor) -> Tensor:
     tokens, size = gate_up.shape[0], gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, size)
     grid = (tokens, triton.cdiv(size, _GATE_BLOCK))
-    _silu_gate_kernel[grid](out, gate_up, SIZE=size, BLOCK=_GATE_BLOCK)
+    _silu_gate_kernel[grid](out, gate_up, SIZE=size, BLOCK=_GATE_BLOCK, enable_fp_fusion=True)
     return out
 
 

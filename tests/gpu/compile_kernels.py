@@ -1,0 +1,157 @@
+"""Compiles, with no GPU, what a step launches: `python -m tests.gpu.compile_kernels 90`.
+
+Prints a line of JSON for each compilation. The tensors are on the `meta` device and have no values,
+so code that waits for one raises.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import torch
+import triton
+from torch.overrides import TorchFunctionMode
+from triton.backends.compiler import GPUTarget
+
+from engine.batch import Batch
+from engine.cuda.sampler import sample_on_device
+from engine.kernels.interface import HeadNorm, Rotation
+from engine.kernels.triton_ops import TritonKernels
+from wire.sampling import Sampling
+
+
+class Model(NamedTuple):
+    dtype: torch.dtype
+    hidden_size: int
+    inner_size: int
+    kv_heads: int
+    group: int
+    dim: int
+    page_size: int
+    vocab_size: int = 128_256
+    head_norm: bool = False
+    window_tokens: int | None = None
+    sinks: bool = False
+
+
+MODELS = {
+    "llama": Model(torch.bfloat16, 4096, 14336, 8, 4, 128, 16),
+    "options": Model(torch.bfloat16, 2880, 2880, 8, 8, 128, 16, 201_088, True, 128, True),
+    "wide heads": Model(torch.float16, 16384, 1000, 1, 19, 256, 1),
+    "odd": Model(torch.float16, 37, 51, 3, 7, 10, 7, 301, True),
+    "float32": Model(torch.float32, 640, 1000, 2, 1, 256, 256),
+}
+# The tokens of each row. Between them, counts that are 1, multiples of 16 and neither.
+STEPS = [[1], [1] * 64, [4096], [1, 37, 1], [2] * 16, [1] * 300]
+
+
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def run_step(model, row_tokens, layer):
+    dtype, hidden, dim = model.dtype, model.hidden_size, model.dim
+    tokens, rows, heads = sum(row_tokens), len(row_tokens), model.kv_heads * model.group
+    kernels = TritonKernels(dtype)
+
+    def matrix(out_size, in_size):
+        return kernels.pack(empty(out_size, in_size), empty(out_size))
+
+    def unaligned(size, dtype):
+        """A step's inputs may be slices of one buffer."""
+        return empty(layer + size, dtype=dtype)[layer:]
+
+    batch = Batch(
+        token_ids=unaligned(tokens, torch.int64),
+        positions=unaligned(tokens, torch.int64),
+        slots=unaligned(tokens, torch.int64),
+        row_starts=unaligned(rows + 1, torch.int32),
+        context_tokens=unaligned(rows, torch.int32),
+        page_tables=unaligned(rows * tokens, torch.int32).view(rows, tokens),
+        most_row_tokens=max(row_tokens),
+        single_token_rows=row_tokens.count(1),
+    )
+    pool = empty(35_000, model.kv_heads, 32, 2, model.page_size, dim, dtype=dtype)
+    rotation = Rotation(empty(tokens, dim // 2), empty(tokens, dim // 2))
+    norm = HeadNorm(empty(dim), empty(dim), 1e-6) if model.head_norm else None
+    sinks = empty(heads) if model.sinks else None
+    table = matrix(model.vocab_size, hidden)
+
+    x = kernels.rms_norm(kernels.embed(batch.token_ids, table), empty(hidden), 1e-5)
+    qkv = kernels.linear(x, matrix((heads + 2 * model.kv_heads) * dim, hidden))
+    queries = kernels.rotate_and_store(qkv, rotation, norm, batch, pool, layer)
+    attended = kernels.attend(queries, batch, pool, layer, model.window_tokens, sinks)
+    x = kernels.linear(attended, matrix(hidden, heads * dim), x)
+    kernels.gated_linear(x, matrix(2 * model.inner_size, hidden))
+    draws = [(Sampling(temperature=1, top_p=0.9, top_logprobs=2), 0)] * rows
+    sample_on_device(kernels.linear(x[:rows], table), draws, upload)
+
+
+def upload(host):
+    return empty(*host.shape, dtype=host.dtype)
+
+
+class NoOtherUploads(TorchFunctionMode):
+    """On a GPU, a copy from the host that does not go through `upload` would block."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if torch.is_tensor(result) and result.is_meta:
+            assert function not in (torch.tensor, torch.as_tensor), function
+            assert all(arg.is_meta for arg in args if torch.is_tensor(arg)), function
+        return result
+
+
+def compile_instead_of_launching(capability):
+    """Returns a dict whose keys become the compiled kernels, specialised as for a launch."""
+    compiled = {}
+    run = triton.JITFunction.run
+
+    def compile_only(function, *args, grid, warmup, **options):
+        assert all(arg.is_meta for arg in args if torch.is_tensor(arg)), "a tensor is on the host"
+        compiled[run(function, *args, grid=grid, warmup=True, **options)] = None
+
+    triton.JITFunction.run = compile_only
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+    return compiled
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name]
+        usage = dict(re.findall(r"(\w+):(\d+)", subprocess.check_output(command, text=True)))
+    ptx = kernel.asm["ptx"]
+    return {
+        "kernel": kernel.name,
+        "shared_bytes": kernel.metadata.shared,
+        "registers": int(usage["REG"]),
+        "spilled_bytes": int(usage["STACK"]),
+        "instructions": sorted(set(re.findall(r"\b(?:ld\.global|cp\.async|wgmma|mma)[\w.]*", ptx))),
+    }
+
+
+def main():
+    compiled = compile_instead_of_launching(int(sys.argv[1]))
+    for name, model in MODELS.items():
+        compiled.clear()
+        for layer, row_tokens in enumerate(STEPS):
+            with NoOtherUploads():
+                run_step(model, row_tokens, layer)
+        for kernel in compiled:
+            print(json.dumps({"model": name, **describe(kernel)}), flush=True)
+
+
+if __name__ == "__main__":
+    main()
