@@ -25,32 +25,34 @@ class Handoff:
         self._pull = pull
         self._info = info
         self._port = port
-        self._call: grpc.aio.StreamStreamCall[pb.Pull, pb.Offer] | None = None
+        self._receiving: asyncio.Task[Delivery] | None = None
+        self._fetching: asyncio.Task[None] | None = None
         self.cancelled = False
 
     def cancel(self) -> None:
-        """Ends the call, but never `run`'s task: that must outlast any read still under way."""
         self.cancelled = True
-        if self._call is not None:
-            self._call.cancel()
+        # Not the call: cancelling one that has not yet started leaves its writer waiting for ever.
+        if self._receiving is not None:
+            self._receiving.cancel()
 
     async def run(self, channel: grpc.aio.Channel) -> Delivery:
         """Returns once the pages are confirmed. However it ends, nothing writes to them after."""
         if self.cancelled:
             raise TransferError("cancelled")
-        self._call = call = rpc.HANDOFF.call(channel)
+        call = rpc.HANDOFF.call(channel)
+        self._receiving = asyncio.create_task(self._receive(call))
         try:
-            return await self._receive(call)
+            return await self._receiving
         except grpc.aio.AioRpcError as error:
             raise TransferError(f"{error.code().name}: {error.details()}") from error
         except asyncio.InvalidStateError as error:  # a write to a call that has just ended
             raise TransferError("the call ended early") from error
         except asyncio.CancelledError as error:
-            if not self.cancelled:
-                raise
             raise TransferError("cancelled") from error
         finally:
             call.cancel()
+            if self._fetching is not None:  # a read cannot be recalled
+                await asyncio.gather(self._fetching, return_exceptions=True)
 
     async def _receive(self, call: "grpc.aio.StreamStreamCall[pb.Pull, pb.Offer]") -> Delivery:
         request, first_page, unfilled = self._pull
@@ -65,7 +67,9 @@ class Handoff:
             if len(pages) < len(offer.pages) or (last and unfilled):
                 raise TransferError("the offered pages do not add up to the prompt")
             if pages:
-                await self._port.fetch(offer.endpoint, offer.pages, pages)
+                fetch = self._port.fetch(offer.endpoint, offer.pages, pages)
+                self._fetching = asyncio.create_task(fetch)
+                await asyncio.shield(self._fetching)
             await call.write(pb.Pull())
             if last:
                 break
