@@ -11,7 +11,7 @@ from starlette.routing import Route
 
 from router.cluster import Cluster
 from router.endpoint import Endpoint
-from router.errors import ApiError
+from router.errors import ApiError, unknown_model
 from router.metrics import Metrics
 from router.shapes import ChatShape, CompletionShape
 from router.tokenizer import Tokenizer
@@ -22,7 +22,12 @@ def create_app(settings: Settings, tokenizer: Tokenizer, cluster: Cluster) -> Fa
     # With no schema there are no docs pages, which would load their scripts from a CDN.
     app = FastAPI(openapi_url=None)
     metrics = Metrics(cluster)
-    created_s = int(time.time())
+    served = {
+        "id": settings.served_name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "kvrelay",
+    }
 
     for path, shape in (("/v1/chat/completions", ChatShape), ("/v1/completions", CompletionShape)):
         endpoint = Endpoint(shape, settings.served_name, tokenizer, cluster, metrics)
@@ -32,13 +37,13 @@ def create_app(settings: Settings, tokenizer: Tokenizer, cluster: Cluster) -> Fa
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        model = {
-            "id": settings.served_name,
-            "object": "model",
-            "created": created_s,
-            "owned_by": "kvrelay",
-        }
-        return {"object": "list", "data": [model]}
+        return {"object": "list", "data": [served]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        if name != settings.served_name:
+            raise unknown_model(name, settings.served_name)
+        return served
 
     @app.get("/health")
     async def health() -> dict[str, str]:

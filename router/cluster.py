@@ -1,6 +1,7 @@
 """The workers as the router knows them, and the requests that are open on them."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ from wire.keys import PageKey, split_keys
 from wire.settings import Role, Settings
 
 logger = logging.getLogger(__name__)
+
+REATTACH_INTERVAL_S = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,27 +75,13 @@ class Cluster:
         self._readers: list[asyncio.Task[None]] = []
 
     async def add_worker(self, worker_id: str, role: Role, address: str) -> None:
-        link = Link(worker_id, role, address)
-        try:
-            update = await link.first_update()
-            for other in self.workers.values():
-                if other.info.chain_seed != update.info.chain_seed:
-                    raise StartupError(
-                        f"{worker_id} cannot pair with {other.worker_id}: their weights, model "
-                        "configuration, KV type or page size differ"
-                    )
-        except BaseException:
-            await link.close()
-            raise
-        link.info.CopyFrom(update.info)
-        link.ready = True
-        self.workers[worker_id] = link
-        self._placements[role].add_worker(worker_id, link.info.page_size)
-        self._apply(link, update)
-        self._readers.append(asyncio.create_task(self._read(link)))
+        link = await self._attach(worker_id, role, address)
+        self._readers.append(asyncio.create_task(self._follow(link)))
 
     async def close(self) -> None:
         """Fails the open requests and ends every call."""
+        for flight in list(self._flights.values()):
+            self.release(flight, ApiError(503, "The server is stopping.", code="shutting_down"))
         for reader in self._readers:
             reader.cancel()
         for link in self.workers.values():
@@ -156,6 +145,36 @@ class Cluster:
     def _let_go(self, flight: Flight, link: Link) -> None:
         flight.holders.remove(link)
         self._placements[link.role].release(link.worker_id, flight.request_id)
+
+    async def _attach(self, worker_id: str, role: Role, address: str) -> Link:
+        link = Link(worker_id, role, address)
+        try:
+            update = await link.first_update()
+            for other in self.workers.values():
+                if other.info.chain_seed != update.info.chain_seed:
+                    raise StartupError(
+                        f"{worker_id} cannot pair with {other.worker_id}: their weights, model "
+                        "configuration, KV type or page size differ"
+                    )
+        except BaseException:
+            await link.close()
+            raise
+        link.info.CopyFrom(update.info)
+        link.ready = True
+        self.workers[worker_id] = link
+        self._placements[role].add_worker(worker_id, link.info.page_size)
+        self._apply(link, update)
+        return link
+
+    async def _follow(self, link: Link) -> None:
+        """A call also ends when either side was merely frozen, so a lost worker is tried again."""
+        while True:
+            await self._read(link)
+            while not link.ready:
+                await asyncio.sleep(REATTACH_INTERVAL_S)
+                with contextlib.suppress(StartupError):
+                    link = await self._attach(link.worker_id, link.role, link.address)
+            logger.warning("%s is back", link.worker_id)
 
     async def _read(self, link: Link) -> None:
         try:

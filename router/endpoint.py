@@ -11,7 +11,7 @@ from starlette.types import Receive, Scope, Send
 from router.answer import Answer, Piece
 from router.client import Client
 from router.cluster import Cluster, Flight, Limits
-from router.errors import ApiError
+from router.errors import ApiError, unknown_model
 from router.job import Job, make_job
 from router.metrics import Metrics
 from router.schema import parse_body
@@ -57,9 +57,8 @@ class Endpoint:
 
     def _prepare(self, raw: bytes, limits: Limits) -> Job:
         body = parse_body(self.shape.schema, raw)
-        if body.model not in (None, self.model_name):
-            message = f"The model {body.model!r:.200} is not served here; {self.model_name!r} is."
-            raise ApiError(404, message, "model", "model_not_found")
+        if body.model is not None and body.model != self.model_name:
+            raise unknown_model(body.model, self.model_name)
         return make_job(body, self.tokenizer, limits)
 
     async def _release_on_disconnect(self, client: Client, flight: Flight) -> None:

@@ -27,3 +27,8 @@ class ApiError(Exception):
 
 def too_long(message: str, param: str) -> ApiError:
     return ApiError(400, message, param, "context_length_exceeded")
+
+
+def unknown_model(asked: str, served: str) -> ApiError:
+    message = f"The model {asked!r:.200} is not served here; {served!r} is."
+    return ApiError(404, message, "model", "model_not_found")

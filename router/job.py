@@ -53,7 +53,7 @@ def _encode(body: AnyBody, tokenizer: Tokenizer, room_tokens: int) -> list[int]:
         messages = [message.for_template() for message in body.messages]
         return tokenizer.encode_chat(messages, body.chat_template_kwargs, room_tokens)
     if isinstance(body.prompt, str):
-        return tokenizer.encode_text(body.prompt, room_tokens)
+        return tokenizer.encode_text(body.prompt, room_tokens, body.add_special_tokens)
     return body.prompt
 
 

@@ -166,6 +166,7 @@ class CompletionBody(Body):
     default_max_tokens = 16
 
     prompt: str | list[int]
+    add_special_tokens: bool = True
     logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
 
     @field_validator("prompt", mode="plain")
@@ -192,6 +193,7 @@ class ChatBody(Body):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     chat_template_kwargs: dict[str, Any] = {}
+    add_special_tokens: Literal[False] = False  # the template writes its own
 
     @field_validator("messages", mode="before")
     @classmethod

@@ -56,9 +56,12 @@ class Tokenizer:
         self._reserved_kwargs = set(inspect.signature(self._hf.apply_chat_template).parameters)
         self.token_bytes = functools.cache(self._token_bytes)
 
-    def encode_text(self, text: str, room_tokens: int) -> list[int]:
+    def encode_text(
+        self, text: str, room_tokens: int, add_special_tokens: bool = True
+    ) -> list[int]:
         self._refuse_huge(text, room_tokens, "prompt")
-        token_ids: list[int] = self._hf(text, verbose=False)["input_ids"]
+        encoded = self._hf(text, add_special_tokens=add_special_tokens, verbose=False)
+        token_ids: list[int] = encoded["input_ids"]
         return token_ids
 
     def encode_chat(

@@ -1,3 +1,4 @@
+import openai
 import pytest
 from transformers import AutoTokenizer
 
@@ -102,3 +103,16 @@ def test_streamed_text_equals_the_whole_text_however_bytes_fall(make_rig):
         assert streamed.text == whole.text == tokenizer.decode(whole.token_ids, True)
         characters |= set(whole.text)
     assert any(0x7F < ord(character) < 0xFFFD for character in characters)
+
+
+def test_a_text_prompt_gets_its_start_token_unless_asked_not_to(make_rig):
+    rig = make_rig()
+    replies = [rig.complete("abc", 1, add_special_tokens=add) for add in (None, False)]
+    assert [reply.usage.prompt_tokens for reply in replies] == [4, 3]
+
+
+def test_the_model_can_be_retrieved_by_name(make_rig):
+    rig = make_rig(served_model_name="org/name")
+    assert rig.client.models.retrieve("org/name") == rig.client.models.list().data[0]
+    with pytest.raises(openai.NotFoundError, match="org/other"):
+        rig.client.models.retrieve("org/other")

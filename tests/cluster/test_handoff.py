@@ -1,5 +1,6 @@
 """The hand-off's races and failures, each forced at its exact moment."""
 
+import asyncio
 import json
 import socket
 import threading
@@ -8,8 +9,13 @@ import grpc
 import openai
 import pytest
 
+from decode.handoff import Handoff
+from decode.scheduler import Pull
+from engine.runner import CpuRunner
+from engine.scheduler import Request
 from kvstore.shm_transport import ShmTransport
 from kvstore.transport import TransferError
+from router.link import Link
 from tests.cluster.api import wait_until
 from tests.cluster.rig import on_worker_loop
 from tests.models import random_prompt
@@ -150,3 +156,55 @@ def test_a_worker_of_another_model_gets_no_pages(make_rig):
             return await call.code()
 
     assert on_worker_loop(pull()) == grpc.StatusCode.FAILED_PRECONDITION
+
+
+def test_workers_whose_calls_were_cut_come_back_with_their_caches(make_rig, monkeypatch, caplog):
+    cut = threading.Event()
+    real_updates = Link.updates
+
+    async def updates_until_cut(link):
+        async for update in real_updates(link):
+            if cut.is_set() and link.worker_id not in caplog.text:
+                return
+            yield update
+
+    monkeypatch.setattr(Link, "updates", updates_until_cut)
+    rig, prompt = make_rig(decode=2), random_prompt(0, 100)
+    first = rig.checked(prompt, 2)
+    rig.assert_drained()
+    cut.set()
+    for worker in rig.workers.values():
+        worker.post(setattr, worker.scheduler, "retractions", 1)  # so that it sends an update
+    wait_until(lambda: caplog.text.count("is back") == 3)
+    for _ in range(2):
+        again = rig.checked(prompt, 2)
+        assert again.kvrelay["decode_worker"] == first.kvrelay["decode_worker"]
+        assert (again.cached_tokens, again.kvrelay["transferred_tokens"]) == (96, 4)
+
+
+def test_a_failed_step_is_an_error_for_its_client_and_not_a_hang(make_rig, monkeypatch):
+    rig = make_rig(prefill=0)
+    monkeypatch.setattr(CpuRunner, "launch", lambda *_: 1 / 0)
+    with pytest.raises(openai.InternalServerError, match="decode-0 was lost"):
+        rig.complete([3], 1)
+    with pytest.raises(ZeroDivisionError):
+        rig.stop_worker("decode-0")
+
+
+@pytest.mark.parametrize("turns", range(8))
+def test_a_handoff_cancelled_at_any_turn_of_the_event_loop_ends(make_rig, turns):
+    rig = make_rig()
+    decode = rig.workers["decode-0"]
+    handoff = Handoff(Pull(Request("a", 1, 1, []), 0, [0]), decode._info, decode._port)
+
+    async def cancel_early():
+        async with rpc.open_channel(rig.addresses["prefill-0"]) as channel:
+            running = asyncio.create_task(handoff.run(channel))
+            for _ in range(turns):
+                await asyncio.sleep(0)
+            handoff.cancel()
+            await asyncio.wait([running], timeout=30)
+            return running.exception()
+
+    assert isinstance(on_worker_loop(cancel_early()), TransferError)
+    wait_until(lambda: not rig.workers["prefill-0"]._leases)

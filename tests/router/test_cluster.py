@@ -216,3 +216,4 @@ def test_closing_the_cluster_fails_open_requests(rig, background):
     rig.decode.next_submit()
     rig.run(rig.cluster.close())
     assert reply.result().status_code == 503
+    assert reply.result().json()["error"]["code"] == "shutting_down"
