@@ -7,10 +7,12 @@ DONE := .venv/.done
 DEFAULT_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
 # The model and the transport may come from a flag, a variable or a config file.
-CONFIG := $(filter --config --config=%,$(ARGS))$(KVRELAY_CONFIG)
-HAS_MODEL := $(filter --model --model=%,$(ARGS))$(KVRELAY_MODEL)$(CONFIG)
-CONFIG_FILE := $(wildcard $(patsubst --config=%,%,$(filter %.yaml %.yml,$(ARGS))) $(KVRELAY_CONFIG))
-WANTS_MOONCAKE := $(findstring mooncake,$(ARGS) $(KVRELAY_TRANSPORT) $(foreach f,$(CONFIG_FILE),$(file <$f)))
+FLAGS := $(subst --config ,--config=,$(strip $(ARGS)))
+CONFIG := $(wildcard $(patsubst --config=%,%,$(filter --config=%,$(FLAGS))) $(KVRELAY_CONFIG))
+ASKED := $(FLAGS) $(KVRELAY_TRANSPORT)
+CONFIG_HAS = $(if $(CONFIG),$(shell grep -hiP '^[^\x23]*$1' $(CONFIG) >/dev/null && echo yes))
+HAS_MODEL := $(filter --model --model=%,$(ASKED))$(KVRELAY_MODEL)$(call CONFIG_HAS,\bmodel\W?\s*:)
+WANTS_MOONCAKE := $(findstring mooncake,$(ASKED))$(call CONFIG_HAS,mooncake)
 
 serve: $(DONE)-package $(if $(WANTS_MOONCAKE),$(DONE)-mooncake)
 	@exec $(BIN)/kvrelay serve $(if $(HAS_MODEL),,--model $(DEFAULT_MODEL)) $(ARGS)

@@ -12,6 +12,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from typing import NoReturn
 
 from deploy.run_folder import RunFolder
@@ -20,16 +21,21 @@ from wire.settings import Settings
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _started_s = time.monotonic()
+_stop_signals_seen: list[int] = []
 
 
 def serve_cluster(settings: Settings) -> None:
     # The hub's library would otherwise report on its caller.
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    _catch_signals()
+    # Until Ray starts there is nothing to clean up, and an exception would wait for a download.
+    _on_stop_signal(lambda *_: os._exit(0))
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
-        _start(settings, stack)
-        while True:
-            time.sleep(3600)
+        try:
+            _start(settings, stack)
+            while not _stop_signals_seen:  # a library may have swallowed the exception
+                time.sleep(3600)
+        finally:
+            _on_stop_signal(signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
 
 
 def _start(settings: Settings, stack: contextlib.ExitStack) -> None:
@@ -69,10 +75,11 @@ def _start(settings: Settings, stack: contextlib.ExitStack) -> None:
         Checkpoint(folder, CPU).digest()  # once here, so that the workers do not each hash them
 
     _progress("Starting Ray")
+    _on_stop_signal(_interrupt)
     run = ray_stack.enter_context(contextlib.closing(RunFolder()))
     ray_stack.callback(run.record_processes)
     ray_stack.enter_context(local_ray(run.path, settings.prefill + settings.decode, gpus))
-    _catch_signals()  # Ray has replaced a handler
+    _on_stop_signal(_interrupt)  # Ray has replaced a handler
     run.record_processes()
     from deploy.controller import Controller
 
@@ -120,15 +127,13 @@ def _announce(url: str, model: str, *, chats: bool) -> None:
     )
 
 
-def _catch_signals() -> None:
+def _on_stop_signal(handler: Callable[..., object] | signal.Handlers) -> None:
     for number in _STOP_SIGNALS:
         # Under nohup, a hang-up stays ignored.
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, _stop)
+            signal.signal(number, handler)
 
 
-def _stop(*_: object) -> NoReturn:
-    # A second Ctrl-C must not cut the clean-up short.
-    for number in _STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+def _interrupt(number: int, _: object) -> NoReturn:
+    _stop_signals_seen.append(number)
     raise KeyboardInterrupt

@@ -32,7 +32,7 @@ def find_model(model: str, *, with_weights: bool) -> Path:
         raise StartupError(f"model {model!r} is gated: ask for access and set HF_TOKEN") from error
     except (HFValidationError, RepositoryNotFoundError) as error:
         raise StartupError(f"model {model!r} is neither a folder nor a name on the hub") from error
-    except OSError as error:
+    except Exception as error:  # the hub passes on whatever its HTTP library raises
         raise StartupError(
             f"model {model!r} is not a folder, and the hub did not supply it: {error}"
         ) from error

@@ -96,7 +96,7 @@ def read_config(folder: Path) -> ModelConfig:
         rope_parameters=hf.rope_parameters,
         rope_frequencies=frequencies,
         rope_scale=rope_scale,
-        max_positions=hf.max_position_embeddings,
+        max_positions=_max_positions(hf),
         checkpoint_dtype=dtype if dtype in DTYPE_BYTES else "float32",
     )
 
@@ -121,6 +121,15 @@ def _has_window(hf: Any) -> bool:
     if hf.model_type == "mistral":
         return hf.sliding_window is not None and hf.sliding_window < hf.max_position_embeddings
     return "sliding_attention" in (getattr(hf, "layer_types", None) or ())
+
+
+def _max_positions(hf: Any) -> int:
+    # Qwen's configs switch YaRN on and leave max_position_embeddings at the unscaled length.
+    rope = hf.rope_parameters
+    scaled = 0
+    if rope["rope_type"] == "yarn":
+        scaled = (rope.get("factor") or 1) * rope["original_max_position_embeddings"]
+    return int(max(hf.max_position_embeddings, scaled))
 
 
 def _rope(hf: Any, head_dim: int) -> tuple[tuple[float, ...], float]:

@@ -55,6 +55,11 @@ def test_cuda_with_no_gpu():
 
 
 @pytest.mark.slow
+def test_a_context_longer_than_the_models(tiny_model):
+    assert_refused(serve(tiny_model("qwen3"), "--max-model-len", 1025), "1025", "1024")
+
+
+@pytest.mark.slow
 def test_an_unsupported_architecture(tiny_model, tmp_path):
     folder = edited(tiny_model("qwen3"), tmp_path, model_type="t5", architectures=["T5Model"])
     assert_refused(serve(folder), "T5Model", "LlamaForCausalLM")

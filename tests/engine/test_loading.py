@@ -90,3 +90,9 @@ def test_the_chain_seed_follows_the_content_and_not_the_name(folder, tiny_model)
     edit_config(folder, rope_parameters={"rope_type": "default", "rope_theta": 5000.0})
     seeds.append(load(folder).chain_seed)
     assert len(set(seeds)) == len(seeds)
+
+
+def test_yarn_lengthens_a_context_that_the_config_states_unscaled(folder):
+    yarn = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+    edit_config(folder, rope_parameters={**yarn, "rope_theta": 1e6})
+    assert read_config(folder).max_positions == 4096
