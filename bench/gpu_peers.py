@@ -59,4 +59,5 @@ class Transformers:
         for layer in range(config.num_hidden_layers):
             keys, values = torch.randn(shape, dtype=config.dtype, device=device)
             cache.update(keys, values, layer)
-        return median_s(self._gpu, lambda: self._model(token_ids, past_key_values=cache), repeats=3)
+        # By position, since releases name this argument differently.
+        return median_s(self._gpu, lambda: self._model(token_ids, None, None, cache), repeats=3)

@@ -32,7 +32,7 @@ def check_answers(api, threads, handed_off=True):
     # Batched, with outputs that outgrow the pool.
     assert api.metric("retractions_total") == 0
     prompts = [random_prompt(100 + n, 5 + 3 * n) for n in range(4)]
-    for reply in list(threads.map(lambda prompt: api.complete(prompt, 230), prompts)):
+    for reply in api.together(threads, prompts, 230):
         api.check(reply)
         assert (len(reply.token_ids), reply.cached_tokens) == (230, 0)
     assert api.metric("retractions_total") > 0

@@ -36,7 +36,7 @@ class Api:
     def __init__(self, url, folder):
         self.url = url
         self.folder = folder
-        self.http = httpx.Client(base_url=url, trust_env=False)
+        self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
         self.client = openai.OpenAI(base_url=f"{url}/v1", api_key="any", max_retries=0, timeout=240)
         self.model = self.client.models.list().data[0].id
 
@@ -54,7 +54,13 @@ class Api:
 
     def complete(self, prompt, max_tokens, stream=False, **options):
         answer = self.create(prompt, max_tokens, stream, **options)
-        chunks = list(answer) if stream else [answer]
+        return self.reply_of(prompt, list(answer) if stream else [answer])
+
+    def together(self, threads, prompts, max_tokens, **options):
+        """Replies to requests that are open at the same time."""
+        return list(threads.map(lambda p: self.complete(p, max_tokens, **options), prompts))
+
+    def reply_of(self, prompt, chunks):
         choices = [choice for chunk in chunks for choice in chunk.choices]
         return Reply(
             prompt,

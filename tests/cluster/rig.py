@@ -9,7 +9,7 @@ import threading
 from deploy.router_thread import running_router
 from deploy.workers import LoadedWorker, WorkerSpec
 from router.tokenizer import Tokenizer
-from tests.cluster.api import Api
+from tests.cluster.api import Api, wait_until
 from wire.settings import Settings
 
 POOL_TOKENS = 2048
@@ -68,6 +68,13 @@ class Rig(Api):
             yield
         finally:
             resume.set()
+
+    def together(self, threads, prompts, max_tokens, **options):
+        """A tiny model could finish one request before the next one's thread has sent it."""
+        with self.paused("decode-0"):
+            futures = [threads.submit(self.complete, p, max_tokens, **options) for p in prompts]
+            wait_until(lambda: self.metric("open_requests", worker="decode-0") == len(prompts))
+        return [future.result() for future in futures]
 
     def _stop_all(self):
         for name in list(self._tasks):

@@ -1,12 +1,17 @@
 """Small pools, many requests, and clients that leave."""
 
 import contextlib
+import gc
 import random
+import threading
 
 import httpx
 import openai
 import pytest
 
+from engine.job import Job
+from engine.scheduler import Request
+from router.cluster import Flight
 from tests.cluster.api import wait_until
 from tests.models import random_prompt
 
@@ -39,19 +44,36 @@ def test_the_context_limit_is_exact(make_rig):
 def test_retracted_requests_finish_or_leave_and_nothing_leaks(make_rig, threads, family):
     rig = make_rig(family, decode_cache_tokens=1024)
 
-    def leave_after_a_retraction(prompt):
-        with rig.create(prompt, 192, stream=True):
-            wait_until(lambda: rig.metric("retractions_total"))
+    decode, leavers = rig.workers["decode-0"], set()
+    chosen, gone = threading.Event(), threading.Event()
+    requeue = decode.scheduler._requeue
 
+    def choose_leavers(victim):
+        """The first to be retracted leaves while it is out, and three that run leave with it."""
+        requeue(victim)
+        if not chosen.is_set():
+            leavers.update([victim.id, *list(decode.scheduler.queues["running"])[-3:]])
+            decode.post(gone.wait, 60)
+            chosen.set()
+
+    def stay_or_leave(prompt):
+        with rig.create(prompt, 192, stream=True) as stream:
+            first = next(stream)
+            assert chosen.wait(120)
+            if first.id.removeprefix("cmpl-") not in leavers:
+                return rig.reply_of(prompt, [first, *stream])
+
+    decode.scheduler._requeue = choose_leavers
     prompts = [random_prompt(seed, 8) for seed in range(16)]
     with rig.paused("decode-0"):
-        leaving = [threads.submit(leave_after_a_retraction, prompt) for prompt in prompts[:4]]
-        staying = [threads.submit(rig.complete, prompt, 192) for prompt in prompts[4:]]
+        futures = [threads.submit(stay_or_leave, prompt) for prompt in prompts]
         wait_until(lambda: rig.metric("open_requests", worker="decode-0") == 16)
-    for reply in [future.result() for future in staying]:
+    wait_until(lambda: rig.metric("requests_total", outcome="aborted") == 4, 120)
+    gone.set()
+    replies = [reply for future in futures if (reply := future.result())]
+    assert [len(reply.token_ids) for reply in replies] == [192] * 12
+    for reply in replies:
         rig.check(reply)
-        assert len(reply.token_ids) == 192
-    assert [future.result() for future in leaving] == [None] * 4
     with pytest.raises(openai.BadRequestError, match="1024"):
         rig.create(prompts[0], 1020)
     rig.assert_drained(random_prompt(99, 1023))
@@ -66,17 +88,32 @@ def test_a_retracted_stream_equals_the_same_request_run_alone(make_rig, threads,
     prompts = [random_prompt(seed, 8) for seed in range(8)]
     alone = [rig.checked(prompt, 240, **sampling) for prompt in prompts]
     assert rig.metric("retractions_total") == 0
-    crowded = list(threads.map(lambda p: rig.complete(p, 240, stream=True, **sampling), prompts))
+    crowded = rig.together(threads, prompts, 240, stream=True, **sampling)
     assert rig.metric("retractions_total") > 0
     for expected, reply in zip(alone, crowded, strict=True):
         assert reply.token_ids == expected.token_ids
         assert reply.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
 
 
+def test_rounds_of_retraction_leave_no_request_in_memory(make_rig, threads):
+    def requests_in_memory():
+        gc.collect()
+        return sum(type(thing) in (Job, Request, Flight) for thing in gc.get_objects())
+
+    rig, before = make_rig(decode_cache_tokens=640), requests_in_memory()
+    for start in (0, 10, 20):
+        retractions = rig.metric("retractions_total")
+        rig.together(threads, [random_prompt(start + n, 8) for n in range(4)], 200)
+        assert rig.metric("retractions_total") > retractions
+        rig.assert_drained()
+        # An idle loop's local variables may still name the last request.
+        wait_until(lambda: requests_in_memory() <= before + 3)
+
+
 def test_counters_equal_the_sums_of_usage_through_hits_and_retractions(make_rig, threads):
     rig = make_rig(decode_cache_tokens=640)
     replies = [rig.checked(random_prompt(seed, 50), 2) for seed in (0, 0, 1)]
-    replies += threads.map(lambda seed: rig.complete(random_prompt(seed, 40), 300), range(2, 6))
+    replies += rig.together(threads, [random_prompt(seed, 40) for seed in range(2, 6)], 300)
     assert rig.metric("retractions_total") > 0
     assert [reply.cached_tokens for reply in replies] == [0, 48, 0, 0, 0, 0, 0]
     assert rig.series("cached_tokens_total") == [48, 0, 0]
