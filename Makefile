@@ -21,7 +21,7 @@ test: $(DONE)-dev $(DONE)-mooncake
 	$(BIN)/pytest $(ARGS)
 
 test-quick: $(DONE)-dev $(DONE)-mooncake
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow" --ignore tests/gpu $(ARGS)
 
 test-kernels: $(DONE)-dev
 	TRITON_INTERPRET=1 $(BIN)/pytest tests/gpu $(ARGS)
