@@ -1,20 +1,12 @@
 """A running cluster as its users see it: through the `openai` client and /metrics."""
 
-import time
 from dataclasses import dataclass
 
 import httpx
 import openai
-from prometheus_client.parser import text_string_to_metric_families
 
 from tests.models import assert_reference
-
-
-def wait_until(condition, timeout_s=60):
-    deadline_s = time.monotonic() + timeout_s
-    while not condition():
-        assert time.monotonic() < deadline_s, "the condition never held"
-        time.sleep(0.01)
+from tests.observing import read_series, wait_until
 
 
 @dataclass
@@ -85,13 +77,7 @@ class Api:
         assert reply.kvrelay["recoveries"] == recoveries
 
     def series(self, name, **labels):
-        families = text_string_to_metric_families(self.http.get("/metrics").text)
-        return [
-            sample.value
-            for family in families
-            for sample in family.samples
-            if sample.name == f"kvrelay_{name}" and labels.items() <= sample.labels.items()
-        ]
+        return read_series(self.http, name, **labels)
 
     def metric(self, name, **labels):
         values = self.series(name, **labels)

@@ -9,7 +9,8 @@ import threading
 from deploy.router_thread import running_router
 from deploy.workers import LoadedWorker, WorkerSpec
 from router.tokenizer import Tokenizer
-from tests.cluster.api import Api, wait_until
+from tests.cluster.api import Api
+from tests.observing import wait_until
 from wire.settings import Settings
 
 POOL_TOKENS = 2048

@@ -16,9 +16,9 @@ from engine.scheduler import Request
 from kvstore.shm_transport import ShmTransport
 from kvstore.transport import TransferError
 from router.link import Link
-from tests.cluster.api import wait_until
 from tests.cluster.rig import on_worker_loop
 from tests.models import random_prompt
+from tests.observing import wait_until
 from wire import relay_pb2 as pb
 from wire import rpc
 

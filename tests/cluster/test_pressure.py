@@ -12,8 +12,8 @@ import pytest
 from engine.job import Job
 from engine.scheduler import Request
 from router.cluster import Flight
-from tests.cluster.api import wait_until
 from tests.models import random_prompt
+from tests.observing import wait_until
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -68,7 +68,7 @@ def test_retracted_requests_finish_or_leave_and_nothing_leaks(make_rig, threads,
     with rig.paused("decode-0"):
         futures = [threads.submit(stay_or_leave, prompt) for prompt in prompts]
         wait_until(lambda: rig.metric("open_requests", worker="decode-0") == 16)
-    wait_until(lambda: rig.metric("requests_total", outcome="aborted") == 4, 120)
+    wait_until(lambda: rig.metric("requests_total", outcome="aborted") == 4)
     gone.set()
     replies = [reply for future in futures if (reply := future.result())]
     assert [len(reply.token_ids) for reply in replies] == [192] * 12

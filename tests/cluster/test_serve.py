@@ -14,9 +14,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.cluster.answers import SETTINGS, check_answers
-from tests.cluster.api import wait_until
 from tests.cluster.process import KVRELAY, Serve, run_kvrelay
 from tests.models import SMOLLM, assert_reference, random_prompt
+from tests.observing import wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -159,7 +159,7 @@ def test_the_next_start_clears_up_after_a_kill(tiny_model, tmp_path, temp_root):
 def test_ctrl_c_during_start_up_leaves_nothing(tiny_model, temp_root, starting):
     with Serve("--model", tiny_model("qwen3"), env={"TMPDIR": str(temp_root)}) as serve:
         main = psutil.Process(serve.process.pid)
-        wait_until(lambda: any(child.name() == starting for child in main.children()), 120)
+        wait_until(lambda: any(child.name() == starting for child in main.children()))
         assert serve.stop() == 0
         assert "Traceback" not in serve.log
         assert not serve.survivors()

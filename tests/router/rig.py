@@ -3,16 +3,15 @@
 import asyncio
 import socket
 import threading
-import time
 
 import httpx
 import openai
 import uvicorn
 import uvloop
-from prometheus_client.parser import text_string_to_metric_families
 
 from router.app import create_app
 from router.cluster import Cluster
+from tests.observing import PATIENCE_S, read_series, wait_until
 from wire import relay_pb2 as pb
 from wire.rpc import ATTACH, new_server
 
@@ -22,15 +21,6 @@ PAGE_SIZE = 16
 VOCAB_SIZE = 49_200  # the tokenizer knows 49,152
 END_TOKEN = 2
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
-# Bounds a wait that should end at once, so that a fault is a failure and not a hang.
-PATIENCE_S = 60
-
-
-def wait_for(condition):
-    deadline_s = time.monotonic() + PATIENCE_S
-    while not condition():
-        assert time.monotonic() < deadline_s, "the condition never came true"
-        time.sleep(0.005)
 
 
 def body_for(path, **fields):
@@ -93,7 +83,7 @@ class StandIn:
         self.push(outputs=[pb.Output(request_id=submit.request_id, **{"tokens": tokens} | fields)])
 
     def next_submit(self, seen=0):
-        wait_for(lambda: len(self.submits) > seen)
+        wait_until(lambda: len(self.submits) > seen)
         return self.submits[seen]
 
     async def _attach(self, commands, context):
@@ -139,7 +129,7 @@ class Rig:
         listener = socket.create_server(("127.0.0.1", 0))
         self._address = listener.getsockname()
         self._serving = asyncio.run_coroutine_threadsafe(self._server.serve([listener]), self._loop)
-        wait_for(lambda: self._server.started)
+        wait_until(lambda: self._server.started)
         url = f"http://127.0.0.1:{self._address[1]}"
         self.http = httpx.Client(base_url=url, timeout=PATIENCE_S, trust_env=False, verify=False)
         self.openai = openai.OpenAI(
@@ -203,19 +193,14 @@ class Rig:
         return self.open_socket(path, f"Content-Length: {len(content)}", content)
 
     def series(self, name, **labels):
-        return [
-            sample.value
-            for family in text_string_to_metric_families(self.http.get("/metrics").text)
-            for sample in family.samples
-            if sample.name == f"kvrelay_{name}" and labels.items() <= sample.labels.items()
-        ]
+        return read_series(self.http, name, **labels)
 
     def metric(self, name, **labels):
         (value,) = self.series(name, **labels)
         return value
 
     def wait_until_drained(self):
-        wait_for(lambda: self.series("open_requests") == [0] * len(self.workers))
+        wait_until(lambda: self.series("open_requests") == [0] * len(self.workers))
 
     def close(self):
         for client in (self.http, self.openai, *self._sockets):

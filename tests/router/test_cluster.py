@@ -5,7 +5,8 @@ import socket
 import openai
 import pytest
 
-from tests.router.rig import CHAIN_SEED, PAGE_SIZE, TEXT, wait_for
+from tests.observing import wait_until
+from tests.router.rig import CHAIN_SEED, PAGE_SIZE, TEXT
 from wire import relay_pb2 as pb
 from wire.errors import StartupError
 from wire.keys import page_keys, root_key
@@ -72,11 +73,11 @@ def test_a_prompt_goes_where_its_pages_are_until_they_are_evicted(make_rig):
         return {reply.json()["kvrelay"]["decode_worker"] for reply in replies}
 
     rig.workers["decode-1"].push(stored=keys, stats=pb.Stats(steps=1))
-    wait_for(lambda: rig.metric("steps_total", worker="decode-1") == 1)
+    wait_until(lambda: rig.metric("steps_total", worker="decode-1") == 1)
     assert chosen("tenant") == {"decode-1"}
     assert chosen("another tenant") == {"decode-0", "decode-1"}
     rig.workers["decode-1"].push(evicted=keys, stats=pb.Stats(steps=2))
-    wait_for(lambda: rig.metric("steps_total", worker="decode-1") == 2)
+    wait_until(lambda: rig.metric("steps_total", worker="decode-1") == 2)
     assert chosen("tenant") == {"decode-0", "decode-1"}
 
 
@@ -88,16 +89,16 @@ def test_a_burst_on_one_prefix_reaches_every_worker(make_rig, path, max_tokens):
     rig.create(path, **fields)
     keys = page_keys(root_key(CHAIN_SEED, ""), rig.decode.submits[0].prompt, PAGE_SIZE)
     rig.decode.push(stored=b"".join(keys), stats=pb.Stats(steps=1))
-    wait_for(lambda: rig.metric("steps_total", worker="decode-0") == 1)
+    wait_until(lambda: rig.metric("steps_total", worker="decode-0") == 1)
 
     hold_requests(rig)
     clients = [
         rig.open_request(path, **fields, max_tokens=max_tokens, stream=True) for _ in range(64)
     ]
-    wait_for(lambda: sum(len(worker.submits) for worker in rig.workers.values()) == 1 + 64)
+    wait_until(lambda: sum(len(worker.submits) for worker in rig.workers.values()) == 1 + 64)
     for worker_id, worker in rig.workers.items():
         worker.push(stats=pb.Stats(steps=2))
-        wait_for(lambda id_=worker_id: rig.metric("steps_total", worker=id_) == 2)
+        wait_until(lambda id_=worker_id: rig.metric("steps_total", worker=id_) == 2)
     assert rig.http.get("/ready").status_code == rig.http.get("/health").status_code == 200
     loads = rig.series("open_requests")
     assert sum(loads) == 64
@@ -115,7 +116,7 @@ def test_a_disconnect_before_the_first_token_aborts_both_workers(rig, path, stre
     submit = rig.decode.next_submit()
     assert rig.series("open_requests") == [1, 1]
     client.close()
-    wait_for(lambda: rig.prefill.aborts == rig.decode.aborts == [submit.request_id])
+    wait_until(lambda: rig.prefill.aborts == rig.decode.aborts == [submit.request_id])
     assert rig.series("open_requests") == [0, 0]
     assert rig.metric("requests_total", outcome="aborted") == 1
 
@@ -125,10 +126,10 @@ def test_a_disconnect_after_the_hand_off_aborts_decode_alone(rig, path, stream):
     client = rig.open_request(path, stream=stream)
     submit = rig.decode.next_submit()
     rig.decode.output(submit, [100], first=True)
-    wait_for(lambda: rig.metric("time_to_first_token_seconds_count") == 1)
-    wait_for(lambda: rig.series("open_requests") == [0, 1])
+    wait_until(lambda: rig.metric("time_to_first_token_seconds_count") == 1)
+    wait_until(lambda: rig.series("open_requests") == [0, 1])
     client.close()
-    wait_for(lambda: rig.decode.aborts == [submit.request_id])
+    wait_until(lambda: rig.decode.aborts == [submit.request_id])
 
     rig.decode.output(submit, [200], finish=pb.LENGTH)  # it crossed the abort
     rig.decode.script = []
@@ -141,7 +142,7 @@ def test_a_disconnect_after_the_hand_off_aborts_decode_alone(rig, path, stream):
 
 def test_a_disconnect_in_the_body_is_an_abort(rig):
     rig.open_socket(TEXT, "Content-Length: 100", b"{").close()
-    wait_for(lambda: rig.metric("requests_total", outcome="aborted") == 1)
+    wait_until(lambda: rig.metric("requests_total", outcome="aborted") == 1)
 
 
 @pytest.mark.parametrize("roles", [("prefill", "decode"), ("decode", "prefill")])
@@ -153,7 +154,7 @@ def test_a_refusal_is_a_400_and_aborts_the_partner(rig, background, stream, role
     refuser.output(submit, finish=pb.REFUSED, error="The pool holds 64 tokens.")
     with pytest.raises(openai.BadRequestError, match="The pool holds 64 tokens"):
         reply.result()
-    wait_for(lambda: partner.aborts == [submit.request_id])
+    wait_until(lambda: partner.aborts == [submit.request_id])
     assert rig.series("open_requests") == [0, 0]
     assert states(rig) == ["ready", "ready"]
 
@@ -164,7 +165,7 @@ def test_losing_decode_before_the_first_token_is_a_503(rig, background, stream):
     submit = rig.decode.next_submit()
     rig.kill(rig.decode)
     assert reply.result().status_code == 503
-    wait_for(lambda: rig.prefill.aborts == [submit.request_id])
+    wait_until(lambda: rig.prefill.aborts == [submit.request_id])
     assert states(rig) == ["ready", "lost"]
     assert rig.series("open_requests") == [0, 0]
     assert rig.metric("requests_total", outcome="failed") == 1
@@ -191,11 +192,11 @@ def test_losing_prefill_leaves_its_prompts_to_decode(rig, background):
     hold_requests(rig)
     rig.open_request(TEXT)
     rig.prefill.output(rig.prefill.next_submit(), finish=pb.HANDED_OFF)
-    wait_for(lambda: rig.series("open_requests") == [0, 1])
+    wait_until(lambda: rig.series("open_requests") == [0, 1])
     reply = background(rig.post, TEXT)
     stranded = rig.decode.next_submit(seen=1)
     rig.kill(rig.prefill)
-    wait_for(lambda: rig.decode.prefill_lost)
+    wait_until(lambda: rig.decode.prefill_lost)
     assert rig.decode.prefill_lost == [stranded.request_id]
 
     rig.decode.report = {"handed_off": False}

@@ -1,4 +1,5 @@
-from tests.router.rig import CHAT, TEXT, wait_for
+from tests.observing import wait_until
+from tests.router.rig import CHAT, TEXT
 from wire import relay_pb2 as pb
 
 SERIES = {
@@ -43,7 +44,7 @@ def test_counters_equal_the_sums_of_usage(rig, reference):
 def test_a_workers_series_are_its_last_stats(rig):
     pages = {"free_pages": 4, "cached_pages": 5, "held_pages": 6}
     rig.decode.push(stats=pb.Stats(queued_requests={"running": 3}, **pages, steps=7, retractions=8))
-    wait_for(lambda: rig.metric("steps_total", worker="decode-0") == 7)
+    wait_until(lambda: rig.metric("steps_total", worker="decode-0") == 7)
     rig.create(TEXT)  # its updates carry no stats
     assert rig.metric("queued_requests", worker="decode-0", queue="running") == 3
     assert rig.metric("retractions_total", worker="decode-0") == 8

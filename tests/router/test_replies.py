@@ -7,7 +7,8 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
-from tests.router.rig import CHAT, END_TOKEN, MODEL, TEXT, VOCAB_SIZE, text_of, wait_for
+from tests.observing import wait_until
+from tests.router.rig import CHAT, END_TOKEN, MODEL, TEXT, VOCAB_SIZE, text_of
 from wire import relay_pb2 as pb
 
 WIDE_TEXT = "鬱 is 🦜, 日本語です"
@@ -162,7 +163,7 @@ def test_a_stop_string_ends_the_request_and_its_count(rig, reference, background
     assert (joined(choices), choices[-1]["finish_reason"]) == ("one t", "stop")
     assert token_ids(choices) == script[:3]
     assert summary["usage"]["completion_tokens"] == rig.metric("generation_tokens_total") == 3
-    wait_for(lambda: rig.decode.aborts == [submit.request_id])
+    wait_until(lambda: rig.decode.aborts == [submit.request_id])
     rig.wait_until_drained()
 
 
