@@ -1,0 +1,27 @@
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+
+SETUP = Path(__file__).parents[2] / "scripts/setup"
+
+
+@pytest.mark.parametrize(
+    ("nvidia_smi", "extra"),
+    [
+        ("exit 9", "cpu"),
+        ("echo '| NVIDIA-SMI 550.54  Driver Version: 550.54  CUDA Version: 12.4 |'", "cuda12"),
+        ("echo '| NVIDIA-SMI 610.43  KMD Version: 610.43  CUDA UMD Version: 13.3 |'", "cuda13"),
+    ],
+)
+def test_cuda_wheels_are_installed_only_where_there_is_a_gpu(tmp_path, nvidia_smi, extra):
+    programs = {"bin/nvidia-smi": nvidia_smi, ".venv/bin/python": 'echo "$@"'}
+    for name, body in programs.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "bin/setup").symlink_to(SETUP)
+    env = os.environ | {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
+    output = subprocess.check_output([tmp_path / "bin/setup", "mooncake"], env=env, text=True)
+    assert f"--editable .[{extra}]" in output
