@@ -83,17 +83,20 @@ def benchmark(gpu: Gpu, config: Any, sizes: Sizes) -> list[str]:
         f"Measured ceilings: {ceilings.bytes_per_s / 1e9:.0f} GB/s copied (read plus written), "
         f"{ceilings.flops / 1e12:.0f} TFLOP/s. Decode is at {sizes.context_tokens} of context.",
         "",
-        "| Workload | kvrelay, ms | GPU alone, ms | transformers, ms | Share of the ceiling |",
-        "|---|---|---|---|---|",
+        "Milliseconds a step: served through the worker's port; queued back to back, with no "
+        "scheduler or socket; the host's time to queue one; and transformers'.",
+        "",
+        "| Workload | Served | Back to back | Host | transformers | Served, of the ceiling |",
+        "|---|---|---|---|---|---|",
     ]
-    for workload, (served_s, alone_s), peer_s in zip(
+    for workload, (served_s, *parts_s), peer_s in zip(
         workloads, our_times_s, peer_times_s, strict=True
     ):
         if workload.cached_tokens:
             least_s, limit = decode_bytes(model, workload) / ceilings.bytes_per_s, "bandwidth"
         else:
             least_s, limit = prefill_flop(model, workload) / ceilings.flops, "matmul rate"
-        times_ms = " | ".join(f"{1000 * time_s:.2f}" for time_s in (served_s, alone_s, peer_s))
+        times_ms = " | ".join(f"{1000 * time_s:.2f}" for time_s in (served_s, *parts_s, peer_s))
         lines.append(f"| {workload.name} | {times_ms} | {least_s / served_s:.0%} of {limit} |")
     return lines
 
@@ -115,15 +118,15 @@ def prefill_flop(model: Model, workload: Workload) -> int:
 
 async def _measure_worker(
     gpu: Gpu, model: Model, sizes: Sizes, workloads: list[Workload]
-) -> list[tuple[float, float]]:
-    """For each workload, a step's time through the worker's port, and with no host work between."""
+) -> list[tuple[float, float, float]]:
+    """For each workload, a step's time: served, back to back, and on the host."""
     page_size = model.layout.page_size
     longest_tokens = sizes.context_tokens + _output_tokens(sizes) + HEADROOM_TOKENS
     pool_pages = pages_for(sizes.prompt_tokens, page_size)
     pool_pages += sizes.batch_rows * pages_for(longest_tokens, page_size)
     pool = torch.randn(pool_pages, *model.layout.page_shape, dtype=model.dtype, device=gpu.device)
     runner = CudaRunner(model, pool, gpu, sizes.batch_rows)
-    alone_times_s = [_alone_s(gpu, runner, workload, sizes) for workload in workloads]
+    runner_times_s = [_runner_times_s(gpu, runner, workload, sizes) for workload in workloads]
     tree = RadixTree([FullAttention(pool_pages)])
     scheduler = DecodeScheduler(tree, page_size, sizes.prompt_tokens, sizes.batch_rows)
     unused_port = DirectPort(pool, ShmTransport(1, lends=False))
@@ -135,7 +138,7 @@ async def _measure_worker(
             else statistics.median([await prompts.first_token_s(workload) for _ in range(5)])
             for workload in workloads
         ]
-    return list(zip(served_times_s, alone_times_s, strict=True))
+    return [(served, *rest) for served, rest in zip(served_times_s, runner_times_s, strict=True)]
 
 
 def _output_tokens(sizes: Sizes) -> int:
@@ -143,8 +146,9 @@ def _output_tokens(sizes: Sizes) -> int:
     return sizes.batch_rows + sizes.timed_steps + 1
 
 
-def _alone_s(gpu: Gpu, runner: CudaRunner, workload: Workload, sizes: Sizes) -> float:
-    """Steps queued back to back, with no scheduler, no socket and no wait for tokens."""
+def _runner_times_s(
+    gpu: Gpu, runner: CudaRunner, workload: Workload, sizes: Sizes
+) -> tuple[float, float]:
     row_pages = pages_for(
         workload.cached_tokens + workload.new_tokens, runner.model.layout.page_size
     )
@@ -153,7 +157,14 @@ def _alone_s(gpu: Gpu, runner: CudaRunner, workload: Workload, sizes: Sizes) -> 
         Row(token_ids, workload.cached_tokens, list(range(start, start + row_pages)), Sampling())
         for start in range(0, workload.rows * row_pages, row_pages)
     ]
-    return median_s(gpu, lambda: runner.launch(rows), repeats=1 + sizes.timed_steps // 8)
+    back_to_back_s = median_s(gpu, lambda: runner.launch(rows), 1 + sizes.timed_steps // 8)
+    host_times_s = []
+    for _ in range(3):
+        started_s = time.perf_counter()
+        wait = runner.launch(rows)
+        host_times_s.append(time.perf_counter() - started_s)
+        wait()
+    return back_to_back_s, statistics.median(host_times_s)
 
 
 class _Prompts:

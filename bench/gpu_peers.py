@@ -59,5 +59,10 @@ class Transformers:
         for layer in range(config.num_hidden_layers):
             keys, values = torch.randn(shape, dtype=config.dtype, device=device)
             cache.update(keys, values, layer)
-        # By position, since releases name this argument differently.
-        return median_s(self._gpu, lambda: self._model(token_ids, None, None, cache), repeats=3)
+
+        def step() -> None:
+            self._model(token_ids, None, None, cache)  # releases name that argument differently
+            # Otherwise each step would have a new length, for which cuDNN builds a new plan.
+            cache.crop(-new_tokens)
+
+        return median_s(self._gpu, step, repeats=3)

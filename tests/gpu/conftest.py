@@ -3,6 +3,7 @@
 They import nothing that a bare GPU machine lacks: no Ray, FastAPI, pydantic or hypothesis.
 """
 
+import gc
 import os
 
 import pytest
@@ -24,4 +25,6 @@ def device():
 
 @pytest.fixture
 def gpu(device):
+    # An earlier test's graph, if collected in the middle of a capture, would break it.
+    gc.collect()
     return Gpu() if device.type == "cuda" else EmulatedGpu()

@@ -26,5 +26,5 @@ def test_the_benchmark_runs_to_its_end_on_a_tiny_shape(tiny_model, gpu):
     sizes = bench.Sizes(2, context_tokens=8, prompt_tokens=16, timed_steps=1, matrix_size=32)
     report = "\n".join(bench.benchmark(gpu, config, sizes))
     times_ms = [float(time_ms) for time_ms in re.findall(r"\| (\d+\.\d\d) ", report)]
-    assert len(times_ms) == 9
+    assert len(times_ms) == 12
     assert all(times_ms)
