@@ -1,7 +1,10 @@
 """Which devices the workers get."""
 
+import dataclasses
+
 import torch
 
+from engine.models.config import ModelConfig
 from wire.errors import StartupError
 from wire.settings import Settings
 
@@ -16,6 +19,13 @@ def count_gpus(settings: Settings) -> int:
             cause = "no GPU is visible; check nvidia-smi and CUDA_VISIBLE_DEVICES"
         raise StartupError(f"--device cuda, but {cause}, or use --device cpu")
     return gpus
+
+
+def with_dtype(settings: Settings, config: ModelConfig, gpus: int) -> Settings:
+    """Settles `auto`. float32 leaves a GPU's tensor cores idle, so there it must be asked for."""
+    if settings.dtype == "auto" and gpus and config.checkpoint_dtype == "float32":
+        return dataclasses.replace(settings, dtype="bfloat16")
+    return settings
 
 
 def gpu_sharers(workers: int, gpus: int) -> list[int]:

@@ -42,7 +42,7 @@ def _start(settings: Settings, stack: contextlib.ExitStack) -> None:
     listener = stack.enter_context(_listen(settings.host, settings.port))
     url = _url(listener)
     _progress(f"Reading {settings.model}")
-    from deploy.devices import count_gpus
+    from deploy.devices import count_gpus, with_dtype
     from deploy.local_ray import local_ray
     from deploy.pools import uses_mooncake
     from deploy.router_thread import running_router
@@ -64,6 +64,7 @@ def _start(settings: Settings, stack: contextlib.ExitStack) -> None:
         raise StartupError(
             f"--max-model-len {settings.max_model_len} exceeds the model's {config.max_positions}"
         )
+    settings = with_dtype(settings, config, gpus)
     tokenizer = Tokenizer(folder)
     # Its place in the stack is taken now, so that the router stops before the workers do.
     ray_stack = stack.enter_context(contextlib.ExitStack())

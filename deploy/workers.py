@@ -70,9 +70,8 @@ class LoadedWorker:
 
     def _load_onto(self, gpu: Gpu) -> Model:
         # Triton comes only with torch's CUDA builds.
-        from engine.kernels.triton_ops import TritonKernels
-
         from engine.cuda.runner import rehearse
+        from engine.kernels.triton_ops import TritonKernels
 
         settings = self._spec.settings
         config = read_config(self._spec.folder)

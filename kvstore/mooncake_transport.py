@@ -63,7 +63,8 @@ class MooncakeTransport:
         self._base = pool_address
         self._engine = import_engine()()
         if self._engine.initialize(host, "P2PHANDSHAKE", "rdma" if has_rdma() else "tcp", "") != 0:
-            raise StartupError(f"the Mooncake transfer engine did not start on {host}")
+            remedy = "; MC_FORCE_TCP=1 would leave RDMA out" if has_rdma() else ""
+            raise StartupError(f"the Mooncake transfer engine did not start on {host}{remedy}")
         if self._engine.register_memory(self._base, pool_bytes) != 0:
             raise StartupError(f"Mooncake could not register a pool of {pool_bytes} bytes")
         self.endpoint = f"{host}:{self._engine.get_rpc_port()} {self._base}"

@@ -46,6 +46,8 @@ class StagedPort:
     """The transport cannot reach the pool, so pages pass through slots of a small host buffer."""
 
     SLOTS = 8
+    # One thread copies host memory far slower than a GPU does, so a fetch is read by several.
+    STRANDS = 4
 
     def __init__(
         self,
@@ -72,11 +74,17 @@ class StagedPort:
             yield staged
 
     async def fetch(self, endpoint: str, lent: Sequence[int], pages: Sequence[int]) -> None:
-        for start in range(0, len(pages), self.most_lent_pages):
-            part = slice(start, start + self.most_lent_pages)
+        async def fill(part: slice) -> None:
             async with self._slot(len(pages[part])) as staged:
                 await self._staging.fetch(endpoint, lent[part], staged)
                 await self._move(self._staging.pool, staged, self.pool, pages[part])
+
+        size = min(-(-len(pages) // self.STRANDS), self.most_lent_pages)
+        parts = [slice(start, start + size) for start in range(0, len(pages), size)]
+        # Every strand ends before any failure is raised, so that nothing is written afterwards.
+        for error in await asyncio.gather(*map(fill, parts), return_exceptions=True):
+            if error is not None:
+                raise error
 
     @asynccontextmanager
     async def _slot(self, size_pages: int) -> AsyncIterator[range]:

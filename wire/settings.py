@@ -36,7 +36,7 @@ class Settings:
         "safetensors", "dummy makes random weights from the model's config, for benchmarks."
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting(
-        "auto", "Type of weights and KV. auto takes the checkpoint's."
+        "auto", "Type of weights and KV. auto takes the checkpoint's, but 16 bits on a GPU."
     )
     max_model_len: int | None = _setting(
         None, "Longest prompt plus output, in tokens. Default: the model's.", ge=2

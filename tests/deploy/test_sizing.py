@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from deploy import sizing
-from deploy.devices import count_gpus, gpu_sharers
+from deploy.devices import count_gpus, gpu_sharers, with_dtype
 from engine.cuda.gpu import GpuMemory
+from engine.models.config import read_config
 from kvstore import mooncake_transport
 from kvstore.layout import PageLayout
 from wire.errors import StartupError
@@ -74,6 +75,20 @@ def test_the_device_is_chosen_or_refused(monkeypatch, build, cause):
     assert count_gpus(Settings("m")) == 0
     with pytest.raises(StartupError, match=f"{cause}.*--device cpu"):
         count_gpus(Settings("m", device="cuda"))
+
+
+def test_a_float32_checkpoint_runs_in_16_bits_on_a_gpu_unless_asked(tiny_model):
+    config = read_config(tiny_model("qwen3"))
+
+    def dtype(asked, gpus):
+        settings = with_dtype(Settings("m", dtype=asked), config, gpus)
+        return config.page_layout(16, settings.dtype).dtype
+
+    assert [dtype("auto", 1), dtype("auto", 0), dtype("float32", 1)] == [
+        "bfloat16",
+        "float32",
+        "float32",
+    ]
 
 
 def test_the_cpu_only_mooncake_is_refused_only_where_it_would_read_a_gpu(monkeypatch, tmp_path):

@@ -1,10 +1,12 @@
 import asyncio
 import threading
 
+import pytest
 import torch
 
 from kvstore.ports import DirectPort, StagedPort
 from kvstore.shm_transport import ShmTransport
+from kvstore.transport import TransferError
 from tests.gpu.emulated import EmulatedGpu
 
 PAGE_BYTES = 8
@@ -62,3 +64,16 @@ def test_a_cancelled_loans_copy_cannot_land_in_the_next_loan(monkeypatch):
 
     asyncio.run(story())
     assert reader.pool.item() == 2
+
+
+def test_a_failed_fetch_ends_only_when_all_its_strands_have():
+    lender = staged_port(torch.arange(1, 5)[:, None], slot_pages=4)
+    reader = staged_port(torch.zeros(4, 1, dtype=torch.int64), slot_pages=4)
+
+    async def story():
+        async with lender.lend(range(4)) as lent:
+            with pytest.raises(TransferError):
+                await reader.fetch(lender.endpoint, [10**6, *lent[1:]], range(4))
+            return reader.pool.flatten().tolist()
+
+    assert asyncio.run(story()) == [0, 2, 3, 4]

@@ -24,6 +24,7 @@ from engine.kernels.triton_ops.online_softmax import (
 _BLOCK_HEADS = 16
 # Several waves on the largest GPUs, so that a long row or a part-filled last wave costs little.
 _WANTED_PROGRAMS = 2048
+_FEWEST_SPLITS = 4  # or one long row would set the time of a large batch
 _MOST_SPLITS = 32
 _KEY_BLOCK_BYTES = 16 << 10
 
@@ -41,7 +42,9 @@ def attend(
     rows, heads = batch.context_tokens.shape[0], queries.shape[1] // head_dim
     group, dim = heads // kv_heads, block_dim(head_dim)
     head_tiles = kv_heads * triton.cdiv(group, _BLOCK_HEADS)
-    splits = min(triton.cdiv(_WANTED_PROGRAMS, rows * head_tiles), _MOST_SPLITS)
+    splits = min(
+        max(triton.cdiv(_WANTED_PROGRAMS, rows * head_tiles), _FEWEST_SPLITS), _MOST_SPLITS
+    )
     peaks = queries.new_empty(rows, heads, splits, dtype=torch.float32)
     totals = torch.empty_like(peaks)
     weighted = peaks.new_empty(rows, heads, splits, head_dim)
