@@ -1,9 +1,26 @@
-"""The shape of a KV pool."""
+"""The shape of a KV pool, and which heads each rank keeps in its own."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+
+
+class Shard(NamedTuple):
+    """One rank of a worker. `ranks` divides the model's KV heads, or is a multiple of them."""
+
+    rank: int = 0
+    ranks: int = 1
+
+    def kv_heads(self, total_heads: int) -> range:
+        """With more ranks than heads, neighbouring ranks hold copies of one."""
+        first = self.rank * total_heads // self.ranks
+        return range(first, first + max(1, total_heads // self.ranks))
+
+    def copies(self, total_heads: int) -> int:
+        """How many ranks hold each head."""
+        return max(1, self.ranks // total_heads)
 
 
 @dataclass(frozen=True)
@@ -27,3 +44,11 @@ class PageLayout:
     @property
     def page_bytes(self) -> int:
         return math.prod(self.page_shape) * DTYPE_BYTES[self.dtype]
+
+    @property
+    def head_bytes(self) -> int:
+        return self.page_bytes // self.kv_heads
+
+    def of(self, shard: Shard) -> "PageLayout":
+        """The layout of one rank's pool, given the whole model's."""
+        return replace(self, kv_heads=len(shard.kv_heads(self.kv_heads)))

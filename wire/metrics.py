@@ -14,6 +14,8 @@ QUEUED_REQUESTS = "kvrelay_queued_requests"
 KV_PAGES = "kvrelay_kv_pages"
 STEPS = "kvrelay_steps_total"
 RETRACTIONS = "kvrelay_retractions_total"
+EVENT_COLLECTIVES = "kvrelay_event_collectives_total"
+STORE_ERRORS = "kvrelay_store_errors_total"
 
 OUTCOMES = ("completed", "aborted", "rejected", "failed")
 TIERS = ("device", "host", "store")

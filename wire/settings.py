@@ -1,10 +1,16 @@
 """The one definition of every setting: each field is a flag, a variable and a config key."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NewType
 
 Role = Literal["prefill", "decode"]
 RoutePolicy = Literal["affinity", "round-robin", "least-loaded"]
+WritePolicy = Literal["write-through", "write-through-selective", "write-back"]
+PrefetchPolicy = Literal["timeout", "best-effort", "wait-complete"]
+Bytes = NewType("Bytes", int)  # written like 8GiB
+
+# Files take disk, and a Mooncake storage process takes memory.
+DEFAULT_STORE_BYTES = {"file": 8 << 30, "mooncake": 2 << 30}
 
 
 def _setting(default: object, help: str, **bounds: float) -> Any:
@@ -26,6 +32,11 @@ class Settings:
         1, "Prefill workers. With 0, decode workers prefill for themselves.", ge=0, le=1024
     )
     decode: int = _setting(1, "Decode workers.", ge=1, le=1024)
+    prefill_tp: int = _setting(1, "Tensor-parallel ranks of each prefill worker.", ge=1, le=64)
+    decode_tp: int = _setting(1, "Tensor-parallel ranks of each decode worker.", ge=1, le=64)
+    ray_address: str | None = _setting(
+        None, "host:port of a Ray cluster to join. Default: start one on this host.", min_length=1
+    )
     device: Literal["auto", "cpu", "cuda"] = _setting(
         "auto", "Where workers run. auto is cuda where there is a GPU."
     )
@@ -48,6 +59,30 @@ class Settings:
     decode_cache_tokens: int | None = _setting(
         None, "KV pool of each decode worker. Default: from free memory.", ge=1
     )
+    host_cache_tokens: int | None = _setting(
+        None, "Host tier of each worker; 0 keeps nothing there. Default: from free memory.", ge=0
+    )
+    store: Literal["auto", "file", "mooncake", "none"] = _setting(
+        "auto", "The shared store. auto is mooncake with --ray-address or --store-address, or file."
+    )
+    store_path: str | None = _setting(
+        None, "Folder of the file store. Default: kvrelay/pages in the user's cache.", min_length=1
+    )
+    store_size: Bytes | None = _setting(  # noqa: RUF009
+        None, "Size of the store, like 8GiB. Default: 8GiB of files, 2GiB of Mooncake.", ge=1
+    )
+    store_address: str | None = _setting(
+        None, "host:port of a Mooncake master to join. Default: start one.", min_length=1
+    )
+    store_metadata_ttl: float = _setting(
+        5.0, "Seconds for which a worker trusts that a file exists; 0 always asks.", ge=0, le=86400
+    )
+    write_policy: WritePolicy = _setting(  # noqa: RUF009
+        "write-through", "When pages are copied to the host tier and the store."
+    )
+    prefetch_policy: PrefetchPolicy = _setting(  # noqa: RUF009
+        "timeout", "How long a request waits for pages from the store."
+    )
     chunk_tokens: int | None = _setting(
         None, "Most prompt tokens in a step. Default: 512 on a CPU, 4096 on a GPU.", ge=1
     )
@@ -56,7 +91,7 @@ class Settings:
         None, "CPU threads of each worker. Default: one per core.", ge=1, le=1024
     )
     transport: Literal["auto", "shm", "mooncake"] = _setting(
-        "auto", "How KV pages go from prefill to decode. auto is shm on one host."
+        "auto", "How KV goes from prefill to decode. auto is shm, or mooncake with --ray-address."
     )
     route_policy: RoutePolicy = _setting("affinity", "How the router picks workers.")  # noqa: RUF009
     route_max_imbalance: int = _setting(
@@ -66,3 +101,22 @@ class Settings:
     @property
     def served_name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def store_kind(self) -> Literal["file", "mooncake", "none"]:
+        if self.store != "auto":
+            return self.store
+        return "mooncake" if self.ray_address or self.store_address else "file"
+
+    @property
+    def store_bytes(self) -> int:
+        return self.store_size or DEFAULT_STORE_BYTES[self.store_kind]
+
+    @property
+    def transport_kind(self) -> Literal["shm", "mooncake"]:
+        if self.transport != "auto":
+            return self.transport
+        return "mooncake" if self.ray_address else "shm"
+
+    def ranks(self, role: Role) -> int:
+        return self.prefill_tp if role == "prefill" else self.decode_tp
