@@ -1,23 +1,15 @@
 """The hand-off between hosts, through the Mooncake transfer engine."""
 
 import importlib.metadata
-import os
 import threading
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
+from kvstore.mooncake_library import has_rdma as has_rdma
+from kvstore.mooncake_library import import_mooncake, protocol
 from kvstore.transport import Piece, TransferError
 from wire.errors import StartupError
 
-# A wait that times out does not cancel its read, which may write its destination much later. So
-# the wait must never give up first: a read ends by completing, or when its stalled connection is
-# torn down.
-_TIMEOUTS = {
-    "MC_TCP_PROGRESS_TIMEOUT_SEC": "10",
-    "MC_TCP_STATUS_TIMEOUT_SEC": "10",
-    "MC_TRANSFER_TIMEOUT": str(7 * 24 * 3600),
-}
 # Mooncake has four connections to a peer, and reads queued behind them each stall in turn.
 _WINDOW_PIECES = 4
 # So that one long run of pages uses all four.
@@ -25,26 +17,7 @@ _MOST_PIECE_BYTES = 2 << 20
 
 
 def import_engine() -> Any:
-    os.environ.update(_TIMEOUTS)
-    os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
-    try:
-        from mooncake.engine import TransferEngine
-    except ModuleNotFoundError as error:
-        raise StartupError(
-            "--transport mooncake needs Mooncake: install kvrelay with one of the extras "
-            "cpu, cuda12 or cuda13"
-        ) from error
-    except ImportError as error:
-        raise StartupError(
-            f"Mooncake lacks a system library ({error}); "
-            "on Debian or Ubuntu, install libibverbs1, libnuma1 and libcurl4"
-        ) from error
-    return TransferEngine
-
-
-def has_rdma() -> bool:
-    # Not /sys, where a container sees adapters that it cannot open.
-    return "MC_FORCE_TCP" not in os.environ and any(Path("/dev/infiniband").glob("uverbs*"))
+    return import_mooncake("engine").TransferEngine
 
 
 def check_reaches_gpus() -> None:
@@ -62,7 +35,7 @@ class MooncakeTransport:
         """The pool is in host memory, or on a GPU where there is RDMA. It must outlive this."""
         self._base = pool_address
         self._engine = import_engine()()
-        if self._engine.initialize(host, "P2PHANDSHAKE", "rdma" if has_rdma() else "tcp", "") != 0:
+        if self._engine.initialize(host, "P2PHANDSHAKE", protocol(), "") != 0:
             remedy = "; MC_FORCE_TCP=1 would leave RDMA out" if has_rdma() else ""
             raise StartupError(f"the Mooncake transfer engine did not start on {host}{remedy}")
         if self._engine.register_memory(self._base, pool_bytes) != 0:

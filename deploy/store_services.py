@@ -1,0 +1,178 @@
+"""The processes of a Mooncake store: a master, and a storage node that holds the data."""
+
+import contextlib
+import fcntl
+import os
+import signal
+import socket
+import subprocess
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from kvstore.mooncake_library import import_mooncake, protocol
+from wire.errors import StartupError
+
+LEAST_STORE_BYTES = 16 << 20  # one of Mooncake's slabs
+_START_TIMEOUT_S = 120  # over RDMA, all of the store's memory is pinned first
+_CONNECT_TIMEOUT_S = 5
+
+
+class Service:
+    """One of Mooncake's programs. It may be started again, and then has the same address."""
+
+    def __init__(self, program: Path, flags: list[str], host: str, port: int, log: Path) -> None:
+        self._command = [str(program), *flags]
+        self._name = program.name
+        self._address = (host, port)
+        self._log = log
+        self._process: subprocess.Popen[bytes] | None = None
+        self._running = contextlib.ExitStack()
+
+    @property
+    def pid(self) -> int:
+        assert self._process is not None
+        return self._process.pid
+
+    def start(self) -> None:
+        """Ends the last process, if any, and returns once the new one listens."""
+        self.kill()
+        reader, writer = os.pipe()
+        self._running.callback(os.close, writer)
+        try:
+            with self._log.open("ab") as log:
+                # A session of its own, so that Ctrl-C does not stop it before the workers.
+                process = self._process = subprocess.Popen(
+                    self._command, stdin=reader, stdout=log, stderr=log, start_new_session=True
+                )
+            self._running.callback(process.wait)
+            self._running.callback(process.kill)
+            _kill_when_closed(reader, process.pid)
+        except OSError as error:
+            raise StartupError(f"--store mooncake cannot run {self._name}: {error}") from error
+        finally:
+            os.close(reader)
+        deadline_s = time.monotonic() + _START_TIMEOUT_S
+        while not self._listens():
+            if process.poll() is not None or time.monotonic() > deadline_s:
+                raise StartupError(f"--store mooncake: {self._name} did not start: {self._cause()}")
+            time.sleep(0.02)
+
+    def kill(self) -> None:
+        """It has nothing to save, and may be frozen, so it is not asked first."""
+        self._running.close()
+
+    def _listens(self) -> bool:
+        try:
+            socket.create_connection(self._address, _CONNECT_TIMEOUT_S).close()
+        except OSError:
+            return False
+        return True
+
+    def _cause(self) -> str:
+        log = self._log.read_text(errors="replace")
+        if "Failed to allocate segment" in log or "Failed to mount segment" in log:
+            return "it could not get its memory; lower --store-size"
+        # Its last words, without the stack trace that follows them.
+        lines = [line for line in log.splitlines() if line and line[0] not in "* \t"]
+        return lines[-1] if lines else "it logged nothing"
+
+
+class StoreServices:
+    """Checks the settings and picks the ports. Nothing runs until `start`."""
+
+    def __init__(self, host: str, size_bytes: int, log_folder: Path) -> None:
+        _check_size(size_bytes)
+        programs = Path(str(import_mooncake("store").__file__)).parent
+        master_port, metrics_port, storage_port = _free_ports(host, 3)
+        self.address = f"[{host}]:{master_port}" if ":" in host else f"{host}:{master_port}"
+        master_flags = [
+            f"--rpc_address={host}",
+            f"--rpc_port={master_port}",
+            f"--metrics_host={host}",
+            f"--metrics_port={metrics_port}",
+            "--enable_metric_reporting=false",
+            "--client_ttl=4",
+        ]
+        storage_flags = [
+            f"--host={host}",
+            f"--port={storage_port}",
+            f"--master_server_address={self.address}",
+            "--metadata_server=P2PHANDSHAKE",
+            f"--protocol={protocol()}",
+            f"--global_segment_size={size_bytes}",
+        ]
+        self.master = Service(
+            programs / "mooncake_master", master_flags, host, master_port, log_folder / "master.log"
+        )
+        # It listens only once the master knows of its memory.
+        self.storage = Service(
+            programs / "mooncake_client", storage_flags, host, storage_port, log_folder / "node.log"
+        )
+
+    def start(self) -> None:
+        self.master.start()
+        self.storage.start()
+
+    def close(self) -> None:
+        self.storage.kill()
+        self.master.kill()
+
+
+@contextlib.contextmanager
+def running_store(host: str, size_bytes: int, log_folder: Path) -> Iterator[str]:
+    """Yields the master's host:port, once a put would work."""
+    with contextlib.closing(StoreServices(host, size_bytes, log_folder)) as services:
+        services.start()
+        yield services.address
+
+
+def check_master(address: str) -> None:
+    host, _, port = address.rpartition(":")
+    if not (host and port.isascii() and port.isdigit() and 0 < int(port) < 1 << 16):
+        raise StartupError(f"--store-address {address!r} is not host:port")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
+    except (OSError, UnicodeError) as error:
+        raise StartupError(
+            f"no Mooncake master listens at --store-address {address!r}: {error}"
+        ) from None
+
+
+def _check_size(size_bytes: int) -> None:
+    if size_bytes < LEAST_STORE_BYTES:
+        raise StartupError(
+            f"--store-size of {size_bytes} bytes is below Mooncake's least, "
+            f"{LEAST_STORE_BYTES >> 20}MiB"
+        )
+    # The node takes its memory only as the store fills, and would be killed much later.
+    if size_bytes > (free_bytes := psutil.virtual_memory().available):
+        raise StartupError(
+            f"a Mooncake store lives in memory, and --store-size of {size_bytes / 2**30:.1f} GiB "
+            f"exceeds the {free_bytes / 2**30:.1f} GiB that are free"
+        )
+
+
+def _free_ports(host: str, count: int) -> list[int]:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with contextlib.ExitStack() as stack:  # all are held at once, so that they differ
+        try:
+            servers = [
+                stack.enter_context(socket.create_server((host, 0), family=family))
+                for _ in range(count)
+            ]
+        except OSError as error:
+            raise StartupError(f"--store mooncake cannot listen on {host}: {error}") from None
+        return [server.getsockname()[1] for server in servers]
+
+
+def _kill_when_closed(reader: int, pid: int) -> None:
+    """Has the kernel kill the process when a pipe's other end closes, as it does if we die.
+
+    A parent-death signal would also come when the thread that started the process ends.
+    """
+    fcntl.fcntl(reader, fcntl.F_SETOWN, pid)
+    fcntl.fcntl(reader, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(reader, fcntl.F_SETFL, os.O_ASYNC)
