@@ -18,6 +18,7 @@ _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "tokenizer.model"]
 # Not *.safetensors: Mistral's repositories hold a second copy in their own format.
 _WEIGHT_FILES = ["model*.safetensors"]
 _INDEX_FILE = "model.safetensors.index.json"
+_WHOLE = (slice(None),)
 
 
 def find_model(model: str, *, with_weights: bool) -> Path:
@@ -59,17 +60,21 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._untaken
 
-    def take(self, name: str, *shape: int) -> torch.Tensor:
+    def take(
+        self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = _WHOLE
+    ) -> torch.Tensor:
+        """Reads only `part` of a tensor, whose whole must have `shape`."""
         if name not in self._untaken:
             raise StartupError(f"the checkpoint in {self._folder} lacks the tensor {name}")
-        with safe_open(self._untaken.pop(name), "pt", device=str(self.device)) as tensors:
+        with safe_open(self._untaken.pop(name), "pt") as tensors:
+            stored = tensors.get_slice(name)
+            if (stored_shape := tuple(stored.get_shape())) != shape:
+                raise StartupError(
+                    f"tensor {name} has shape {stored_shape}, but config.json implies {shape}"
+                )
+            mapped: torch.Tensor = stored[part]
             # A copy: a tensor that maps the file would change when the file is overwritten.
-            tensor: torch.Tensor = tensors.get_tensor(name).clone()
-        if tensor.shape != shape:
-            raise StartupError(
-                f"tensor {name} has shape {tuple(tensor.shape)}, but config.json implies {shape}"
-            )
-        return tensor
+            return mapped.to(self.device, copy=True, memory_format=torch.contiguous_format)
 
     def check_all_taken(self) -> None:
         # Older checkpoints store RoPE's frequencies, which follow from the config.
@@ -95,10 +100,17 @@ class RandomCheckpoint:
     def __contains__(self, name: str) -> bool:
         return False
 
-    def take(self, name: str, *shape: int) -> torch.Tensor:
-        torch.manual_seed(zlib.crc32(name.encode()))
+    def take(
+        self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = _WHOLE
+    ) -> torch.Tensor:
+        """Draws the whole tensor, so that the model is the same however many ranks share it."""
+        # Not torch's global generator, which ranks that are threads of one process would share.
+        generator = torch.Generator(self.device if self.device.type == "cuda" else "cpu")
+        generator.manual_seed(zlib.crc32(name.encode()))
         mean = 1.0 if name.endswith("norm.weight") else 0.0
-        return torch.empty(shape, dtype=self._dtype, device=self.device).normal_(mean, 0.02)
+        whole = torch.empty(shape, dtype=self._dtype, device=self.device)
+        whole.normal_(mean, 0.02, generator=generator)
+        return whole[part].clone(memory_format=torch.contiguous_format)
 
     def check_all_taken(self) -> None:
         pass

@@ -1,4 +1,4 @@
-"""A loaded model: its weights on a device, and what identifies its pages."""
+"""A loaded model: one rank's weights on a device, and what identifies its pages."""
 
 from pathlib import Path
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 import torch
 
 from engine.checkpoint import Checkpoint, RandomCheckpoint
+from engine.collectives import ALONE, Collectives
 from engine.kernels.interface import Kernels
 from engine.models.config import read_config
 from engine.models.llama import Llama
 from engine.models.weights import WeightLoader
+from wire.errors import StartupError
 from wire.keys import chain_seed
 from wire.settings import Settings
 
@@ -18,10 +20,23 @@ CPU = torch.device("cpu")
 
 class Model:
     def __init__(
-        self, folder: Path, settings: Settings, kernels: Kernels[Any], device: torch.device = CPU
+        self,
+        folder: Path,
+        settings: Settings,
+        kernels: Kernels[Any],
+        device: torch.device = CPU,
+        collectives: Collectives = ALONE,
     ) -> None:
+        """`config` and `chain_seed` are the whole model's, and `layout` is this rank's."""
         self.config = read_config(folder)
-        self.layout = self.config.page_layout(settings.page_size, settings.dtype)
+        self.collectives = collectives
+        self.shard = collectives.shard
+        if self.shard.ranks not in (sizes := self.config.tp_sizes()):
+            raise StartupError(
+                f"{self.config.heads} query heads and {self.config.kv_heads} KV heads cannot be "
+                f"split over {self.shard.ranks} ranks; these can: {', '.join(map(str, sizes))}"
+            )
+        self.layout = self.config.page_layout(settings.page_size, settings.dtype).of(self.shard)
         self.dtype: torch.dtype = getattr(torch, self.layout.dtype)
         self.max_model_len = settings.max_model_len or self.config.max_positions
         checkpoint = (
@@ -29,7 +44,8 @@ class Model:
             if settings.load_format == "dummy"
             else Checkpoint(folder, device)
         )
-        self.network = Llama(self.config, WeightLoader(checkpoint, kernels, self.dtype))
+        loader = WeightLoader(checkpoint, kernels, self.dtype, collectives)
+        self.network = Llama(self.config, loader)
         checkpoint.check_all_taken()
         self.chain_seed = chain_seed(
             checkpoint.digest(), self.config.identity(), self.layout.dtype, settings.page_size

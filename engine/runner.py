@@ -11,6 +11,7 @@ from engine.sampler import sample
 from wire.sampling import Token
 
 # Returns once a step's KV is in the pool, with a token for each row that samples. Call it once.
+# Only rank 0 samples, so on the other ranks the list is empty.
 Wait = Callable[[], list[Token]]
 
 
@@ -21,7 +22,10 @@ class Runner(Protocol):
     overlaps: bool
 
     def launch(self, rows: Sequence[Row]) -> Wait:
-        """Returns at once, and keeps no reference to the rows' lists. Steps run in order."""
+        """Returns at once, and keeps no reference to the rows' lists. Steps run in order.
+
+        Every rank of a worker must launch the same rows, and wait for them, in the same order.
+        """
 
 
 class CpuRunner:
@@ -41,6 +45,7 @@ class CpuRunner:
         @torch.inference_mode()
         def run() -> list[Token]:
             hidden = network.forward(batch, self._pool)
-            return sample(network.logits(hidden[last_tokens]), draws) if draws else []
+            logits = network.logits(hidden[last_tokens]) if draws else None
+            return [] if logits is None else sample(logits, draws)
 
         return run

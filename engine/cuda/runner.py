@@ -21,7 +21,10 @@ class CudaRunner:
     overlaps = True
 
     def __init__(self, model: Model, pool: Tensor, gpu: Gpu, graph_rows: int) -> None:
-        """Decode batches of up to `graph_rows` rows run as graphs; 0 captures none."""
+        """Decode batches of up to `graph_rows` rows run as graphs; 0 captures none.
+
+        Capturing runs the model's collectives, so a worker's ranks build their runners together.
+        """
         self.model = model
         self._gpu = gpu
         self._forward = partial(model.network.forward, pool=pool)
@@ -29,7 +32,7 @@ class CudaRunner:
         if graph_rows:
             most_pages = pages_for(model.max_model_len, model.layout.page_size)
             self._graphs = DecodeGraphs(gpu, self._forward, graph_rows, most_pages)
-        self._drawn_ids: Tensor | None = None  # by the last step
+        self._drawn_ids: Tensor | None = None  # by the last step, on rank 0
 
     @torch.no_grad()
     def launch(self, rows: Sequence[Row]) -> Wait:
@@ -47,24 +50,32 @@ class CudaRunner:
         if draws:
             if len(draws) < len(hidden):
                 hidden = hidden.index_select(0, gpu.upload(torch.tensor(last_tokens)))
-            drawn = sample_on_device(self.model.network.logits(hidden), draws, gpu.upload)
-            self._drawn_ids = drawn.token_ids
+            if (logits := self.model.network.logits(hidden)) is not None:
+                drawn = sample_on_device(logits, draws, gpu.upload)
+                self._drawn_ids = drawn.token_ids
         downloaded = gpu.download(drawn or ())
 
         def wait() -> list[Token]:
             on_host = downloaded()
-            return tokens_of(Drawn(*on_host), draws) if draws else []
+            return tokens_of(Drawn(*on_host), draws) if on_host else []
 
         return wait
 
     def _with_previous_draws(self, token_ids: Tensor) -> Tensor:
-        assert self._drawn_ids is not None
-        drawn = self._drawn_ids.index_select(0, (~token_ids).clamp_min(0))
-        return torch.where(token_ids < 0, drawn, token_ids)
+        if self.model.shard.rank == 0:
+            assert self._drawn_ids is not None
+            drawn = self._drawn_ids.index_select(0, (~token_ids).clamp_min(0))
+            token_ids = torch.where(token_ids < 0, drawn, token_ids)
+        if self.model.shard.ranks > 1:
+            self.model.collectives.broadcast(token_ids)
+        return token_ids
 
 
 def rehearse(model: Model, gpu: Gpu, chunk_tokens: int, most_rows: int) -> None:
-    """Runs the largest step, which compiles the kernels and takes the memory that steps need."""
+    """Runs the largest step, which compiles the kernels and takes the memory that steps need.
+
+    A worker's ranks rehearse together. Rank 0 takes the most, since it holds the whole logits.
+    """
     gpu.release_unused()  # left over from loading
     page = torch.zeros(1, *model.layout.page_shape, dtype=model.dtype, device=gpu.device)
     pages = [0] * pages_for(chunk_tokens, model.layout.page_size)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 from transformers import AutoConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from kvstore.layout import DTYPE_BYTES, PageLayout
+from kvstore.layout import DTYPE_BYTES, PageLayout, Shard
 from wire.errors import StartupError
 
 ARCHITECTURES = {
@@ -57,9 +58,26 @@ class ModelConfig:
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
         return self.layers * (attention + 3 * self.intermediate_size) * self.hidden_size
 
-    def weight_bytes(self, dtype: str) -> int:
-        embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
-        return (self.layer_weights + embeddings) * DTYPE_BYTES[dtype]
+    def tp_sizes(self) -> list[int]:
+        """The numbers of ranks at which each gets equally many query heads, and their KV heads."""
+        return [
+            ranks
+            for ranks in range(1, self.heads + 1)
+            if self.heads % ranks == 0
+            and (self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0)
+        ]
+
+    def weight_bytes(self, dtype: str, ranks: int = 1) -> int:
+        """On the rank that holds the most."""
+        part = dataclasses.replace(
+            self,
+            heads=self.heads // ranks,
+            kv_heads=len(Shard(0, ranks).kv_heads(self.kv_heads)),
+            intermediate_size=math.ceil(self.intermediate_size / ranks),
+            vocab_size=math.ceil(self.vocab_size / ranks),
+        )
+        embeddings = part.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
+        return (part.layer_weights + embeddings) * DTYPE_BYTES[dtype]
 
     def page_layout(self, page_size: int, dtype: str) -> PageLayout:
         dtype = self.checkpoint_dtype if dtype == "auto" else dtype
