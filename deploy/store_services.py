@@ -12,21 +12,36 @@ from pathlib import Path
 
 import psutil
 
-from kvstore.mooncake_library import import_mooncake, protocol
+from kvstore.mooncake_library import connect, import_mooncake, join_address, protocol
 from wire.errors import StartupError
 
 LEAST_STORE_BYTES = 16 << 20  # one of Mooncake's slabs
 _START_TIMEOUT_S = 120  # over RDMA, all of the store's memory is pinned first
 _CONNECT_TIMEOUT_S = 5
+_MASTER_POLICY = (
+    # A dead node's keys exist, but cannot be read, for this long. Nodes report every second.
+    "--client_ttl=4",
+    # A lookup bars eviction for this long, and a read that takes longer fails.
+    "--default_kv_lease_ttl=3s",
+    # Eviction runs in the background, so it starts while there is room for a burst of puts.
+    "--eviction_high_watermark_ratio=0.9",
+    # A put whose worker died blocks its key for the first, and holds its space for the second,
+    # which outlasts any stalled transfer.
+    "--put_start_discard_timeout_sec=5",
+    "--put_start_release_timeout_sec=60",
+    # Otherwise its log grows for as long as it runs.
+    "--enable_metric_reporting=false",
+    "--minloglevel=2",
+)
 
 
 class Service:
     """One of Mooncake's programs. It may be started again, and then has the same address."""
 
-    def __init__(self, program: Path, flags: list[str], host: str, port: int, log: Path) -> None:
+    def __init__(self, program: Path, flags: list[str], address: str, log: Path) -> None:
         self._command = [str(program), *flags]
         self._name = program.name
-        self._address = (host, port)
+        self._address = address
         self._log = log
         self._process: subprocess.Popen[bytes] | None = None
         self._running = contextlib.ExitStack()
@@ -66,7 +81,7 @@ class Service:
 
     def _listens(self) -> bool:
         try:
-            socket.create_connection(self._address, _CONNECT_TIMEOUT_S).close()
+            connect(self._address, _CONNECT_TIMEOUT_S).close()
         except OSError:
             return False
         return True
@@ -87,14 +102,13 @@ class StoreServices:
         _check_size(size_bytes)
         programs = Path(str(import_mooncake("store").__file__)).parent
         master_port, metrics_port, storage_port = _free_ports(host, 3)
-        self.address = f"[{host}]:{master_port}" if ":" in host else f"{host}:{master_port}"
+        self.address = join_address(host, master_port)
         master_flags = [
             f"--rpc_address={host}",
             f"--rpc_port={master_port}",
             f"--metrics_host={host}",
             f"--metrics_port={metrics_port}",
-            "--enable_metric_reporting=false",
-            "--client_ttl=4",
+            *_MASTER_POLICY,
         ]
         storage_flags = [
             f"--host={host}",
@@ -105,11 +119,17 @@ class StoreServices:
             f"--global_segment_size={size_bytes}",
         ]
         self.master = Service(
-            programs / "mooncake_master", master_flags, host, master_port, log_folder / "master.log"
+            programs / "mooncake_master",
+            master_flags,
+            self.address,
+            log_folder / "store-master.log",
         )
         # It listens only once the master knows of its memory.
         self.storage = Service(
-            programs / "mooncake_client", storage_flags, host, storage_port, log_folder / "node.log"
+            programs / "mooncake_client",
+            storage_flags,
+            join_address(host, storage_port),
+            log_folder / "store-node.log",
         )
 
     def start(self) -> None:
@@ -130,12 +150,11 @@ def running_store(host: str, size_bytes: int, log_folder: Path) -> Iterator[str]
 
 
 def check_master(address: str) -> None:
-    host, _, port = address.rpartition(":")
-    if not (host and port.isascii() and port.isdigit() and 0 < int(port) < 1 << 16):
-        raise StartupError(f"--store-address {address!r} is not host:port")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), _CONNECT_TIMEOUT_S).close()
-    except (OSError, UnicodeError) as error:
+        connect(address, _CONNECT_TIMEOUT_S).close()
+    except ValueError:
+        raise StartupError(f"--store-address {address!r} is not host:port") from None
+    except OSError as error:
         raise StartupError(
             f"no Mooncake master listens at --store-address {address!r}: {error}"
         ) from None

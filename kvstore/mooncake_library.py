@@ -1,19 +1,22 @@
-"""Imports Mooncake, with the settings that it takes from the process's environment."""
+"""What every user of Mooncake shares: its import, its process-wide settings, its addresses."""
 
 import importlib
 import os
+import socket
 from pathlib import Path
 from types import ModuleType
 
 from wire.errors import StartupError
 
-_TIMEOUTS = {
+_SETTINGS = {
     # A wait that times out does not cancel its read, which may write its destination much later.
     # So the wait must never give up first: a read ends by completing, or when its stalled
     # connection is torn down.
     "MC_TCP_PROGRESS_TIMEOUT_SEC": "10",
     "MC_TCP_STATUS_TIMEOUT_SEC": "10",
     "MC_TRANSFER_TIMEOUT": str(7 * 24 * 3600),
+    # Connections to each peer. Transfers queued behind them each stall in turn if it freezes.
+    "MC_TCP_LANES_PER_PEER": "16",
     # Calls to the store's master.
     "MC_RPC_TIMEOUT_MS": "2000",
     "MC_RPC_CONNECT_TIMEOUT_MS": "1000",
@@ -21,7 +24,7 @@ _TIMEOUTS = {
 
 
 def import_mooncake(module: str) -> ModuleType:
-    os.environ.update(_TIMEOUTS)
+    os.environ.update(_SETTINGS)
     os.environ.setdefault("MC_LOG_LEVEL", "ERROR")
     try:
         return importlib.import_module(f"mooncake.{module}")
@@ -44,3 +47,15 @@ def has_rdma() -> bool:
 
 def protocol() -> str:
     return "rdma" if has_rdma() else "tcp"
+
+
+def connect(address: str, timeout_s: float) -> socket.socket:
+    """Raises ValueError unless the address is host:port, and OSError if nothing listens there."""
+    host, _, port = address.rpartition(":")
+    if not (host and port.isascii() and port.isdigit() and 0 < int(port) < 1 << 16):
+        raise ValueError(f"{address!r} is not host:port")
+    return socket.create_connection((host.strip("[]"), int(port)), timeout_s)
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

@@ -10,9 +10,9 @@ from kvstore.mooncake_library import import_mooncake, protocol
 from kvstore.transport import Piece, TransferError
 from wire.errors import StartupError
 
-# Mooncake has four connections to a peer, and reads queued behind them each stall in turn.
+# Within Mooncake's connections to a peer, since reads queued behind them each stall in turn.
 _WINDOW_PIECES = 4
-# So that one long run of pages uses all four.
+# So that one long run of pages uses a whole window.
 _MOST_PIECE_BYTES = 2 << 20
 
 

@@ -1,0 +1,125 @@
+"""The store on Mooncake: a master knows where records are, and storage nodes hold them."""
+
+import mmap
+import threading
+import time
+from collections.abc import Iterable, Sequence
+
+from kvstore.mooncake_connection import MooncakeConnection
+from kvstore.store import RecordName, StoreError
+
+_KEY_PREFIX = "kvrelay-"  # the master may serve other programs too
+
+# Mooncake's status codes.
+_FULL = -200
+_TOO_LARGE = -600
+_BEING_WRITTEN = -703
+_MISSING = -704
+_LEASE_EXPIRED = -707
+_TRANSFER_FAILED = -800
+_MASTER_LOST = -900
+_MASTER_SILENT = -901
+_ABSENT = (_MISSING, _BEING_WRITTEN)
+_CAUSES = {
+    _FULL: "the store is full, or has no storage node",
+    _LEASE_EXPIRED: "a read outlasted its lease",
+    _TRANSFER_FAILED: "a transfer to or from a storage node failed",
+    _MASTER_LOST: "the master is unreachable",
+    _MASTER_SILENT: "the master did not answer in time",
+}
+
+# A frozen node fails 16 records every 11 s (kvstore/mooncake_library.py), and after 60 s Mooncake
+# stops waiting for a record without cancelling it. With this many in flight, all end in 43 s.
+_WINDOW_RECORDS = 32
+_MOST_WINDOWS = 2
+_TURN_TIMEOUT_S = 5
+
+
+class MooncakeStore:
+    def __init__(
+        self, master_address: str, host: str, memory: mmap.mmap, record_bytes: int
+    ) -> None:
+        """Needs no master yet. Over TCP, only the memory that calls name is ever touched."""
+        self._connection = MooncakeConnection(master_address, host, memory)
+        self._record_bytes = record_bytes
+        self._last_offset = len(memory) - record_bytes
+        self._turns = threading.Semaphore(_MOST_WINDOWS)
+
+    def exists(self, names: Sequence[RecordName]) -> list[bool]:
+        statuses = self._connection.client().batch_is_exist(_keys(names))
+        self._check(statuses, harmless=_ABSENT)
+        return [status == 1 for status in statuses]
+
+    def get(self, names: Sequence[RecordName], offsets: Sequence[int]) -> list[bool]:
+        sizes = self._transfer("batch_get_into", names, offsets, harmless=(*_ABSENT, _TOO_LARGE))
+        arrived = [size == self._record_bytes for size in sizes]
+        if any(arrived):  # a put proves less: it moves nothing if its records exist
+            self._connection.note_transfer_success()
+        if misfits := [
+            name
+            for name, size in zip(names, sizes, strict=True)
+            if size != self._record_bytes and size not in _ABSENT
+        ]:
+            self.remove(misfits)
+        return arrived
+
+    def put(self, names: Sequence[RecordName], offsets: Sequence[int]) -> None:
+        self._transfer("batch_put_from", names, offsets, harmless=())
+
+    def remove(self, names: Sequence[RecordName]) -> None:
+        # By force, because every lookup takes a lease that would bar it.
+        statuses = self._connection.client().batch_remove(_keys(names), force=True)
+        self._check(statuses, harmless=_ABSENT)
+
+    def clear(self, namespace: bytes) -> None:
+        pattern = f"^{_KEY_PREFIX}{namespace.hex()}-"
+        self._check([self._connection.client().remove_by_regex(pattern, force=True)], harmless=())
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _transfer(
+        self,
+        method: str,
+        names: Sequence[RecordName],
+        offsets: Sequence[int],
+        harmless: Sequence[int],
+    ) -> list[int]:
+        assert len(names) == len(offsets)
+        assert all(0 <= offset <= self._last_offset for offset in offsets)
+        move = getattr(self._connection.client(), method)
+        keys = _keys(names)
+        addresses = [self._connection.base + offset for offset in offsets]
+        statuses: list[int] = []
+        # One at a time until a node has answered: at first contact, a frozen one takes a minute
+        # over each record.
+        window_records = 1
+        while len(statuses) < len(keys):
+            window = slice(len(statuses), len(statuses) + window_records)
+            sizes = [self._record_bytes] * len(keys[window])
+            if not self._turns.acquire(timeout=_TURN_TIMEOUT_S):
+                raise StoreError("Mooncake: earlier transfers have stalled")
+            started_s = time.monotonic()
+            try:
+                latest = move(keys[window], addresses[window], sizes)
+            finally:
+                self._turns.release()
+            if _TRANSFER_FAILED in latest:
+                self._connection.note_transfer_failure(started_s)
+            self._check(latest, harmless)
+            statuses += latest
+            if max(latest) >= 0:
+                window_records = _WINDOW_RECORDS
+        return statuses
+
+    def _check(self, statuses: Iterable[int], harmless: Sequence[int]) -> None:
+        failures = {status for status in statuses if status < 0 and status not in harmless}
+        if failures & {_MASTER_LOST, _MASTER_SILENT}:
+            self._connection.note_master_failure()
+        if failures:
+            worst = min(failures)
+            raise StoreError(f"Mooncake: {_CAUSES.get(worst, 'a call failed')} ({worst})")
+
+
+def _keys(names: Sequence[RecordName]) -> list[str]:
+    return [f"{_KEY_PREFIX}{name}" for name in names]

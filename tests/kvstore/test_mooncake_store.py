@@ -1,0 +1,369 @@
+import contextlib
+import ctypes
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from deploy import store_services as services_module
+from deploy.store_services import LEAST_STORE_BYTES, StoreServices, check_master, running_store
+from kvstore import mooncake_connection
+from kvstore.memory import private_memory
+from kvstore.mooncake_library import import_mooncake
+from kvstore.mooncake_store import MooncakeStore
+from kvstore.mooncake_transport import MooncakeTransport
+from kvstore.store import RecordName, StoreError
+from kvstore.transport import Piece
+from tests.mooncake_services import frozen, store_services
+from tests.observing import wait_until
+from wire.errors import StartupError
+
+HOST = "127.0.0.1"
+RECORD_BYTES = 4160
+SLOTS = 100  # several windows
+
+WORKER = """
+import os, signal, sys, time, psutil
+from tests.kvstore.test_mooncake_store import HOST, RECORD_BYTES, new_names
+from kvstore.memory import private_memory
+from kvstore.mooncake_store import MooncakeStore
+store = MooncakeStore(sys.argv[1], HOST, private_memory(2 << 30), RECORD_BYTES)
+store.put(new_names(1, bytes.fromhex(sys.argv[2])), [0])
+assert psutil.Process().memory_info().rss < 1 << 30
+try:
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(60)
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+OWNER = """
+import signal, sys, threading
+from pathlib import Path
+from deploy.store_services import StoreServices
+signal.signal(signal.SIGINT, lambda *_: print("interrupted", flush=True))
+services = StoreServices("127.0.0.1", 16 << 20, Path(sys.argv[1]))
+starter = threading.Thread(target=services.start)
+starter.start()
+starter.join()
+print(services.address, services.master.pid, services.storage.pid, flush=True)
+sys.stdin.read()
+"""
+
+
+def new_names(count, namespace=None):
+    namespace = namespace or os.urandom(8)
+    return [RecordName(namespace, n.to_bytes(16), bytes(8), "full", 0) for n in range(count)]
+
+
+class Worker:
+    """A store and its memory, which calls use from the first slot on."""
+
+    def __init__(self, address, record_bytes=RECORD_BYTES):
+        self.record_bytes = record_bytes
+        self.memory = private_memory(SLOTS * record_bytes)
+        self.offsets = range(0, len(self.memory), record_bytes)
+        self.store = MooncakeStore(address, HOST, self.memory, record_bytes)
+
+    def put(self, names):
+        records = [os.urandom(self.record_bytes) for _ in names]
+        self.memory[: len(names) * self.record_bytes] = b"".join(records)
+        self.store.put(names, self.offsets[: len(names)])
+        return records
+
+    def get(self, names):
+        self.memory[:] = bytes(len(self.memory))
+        arrived = self.store.get(names, self.offsets[: len(names)])
+        return [
+            self.memory[offset : offset + self.record_bytes] if whole else None
+            for offset, whole in zip(self.offsets, arrived, strict=False)
+        ]
+
+    def works(self):
+        names = new_names(3)
+        try:
+            return self.put(names) == self.get(names)
+        except StoreError:
+            return False
+
+    def calls(self, names):
+        return [
+            lambda: self.store.exists(names),
+            lambda: self.store.get(names, self.offsets[: len(names)]),
+            lambda: self.store.put(names, self.offsets[: len(names)]),
+            lambda: self.store.remove(names),
+            lambda: self.store.clear(names[0].namespace),
+        ]
+
+
+def all_fail(calls):
+    with ThreadPoolExecutor(len(calls)) as threads:
+        futures = [threads.submit(call) for call in calls]
+    return all(isinstance(future.exception(), StoreError) for future in futures)
+
+
+@pytest.fixture(scope="module")
+def services(tmp_path_factory):
+    with store_services(tmp_path_factory.mktemp("store"), LEAST_STORE_BYTES) as services:
+        yield services
+
+
+@pytest.fixture(scope="module")
+def two_workers(services):
+    workers = [Worker(services.address) for _ in range(2)]
+    yield workers
+    for worker in workers:
+        worker.store.close()
+
+
+@pytest.fixture
+def worker(two_workers):
+    wait_until(two_workers[0].works)  # an earlier test may have left the store healing
+    return two_workers[0]
+
+
+@pytest.fixture
+def other(two_workers, worker):
+    wait_until(two_workers[1].works)
+    return two_workers[1]
+
+
+@contextlib.contextmanager
+def new_worker(address, record_bytes=RECORD_BYTES):
+    worker = Worker(address, record_bytes)
+    with contextlib.closing(worker.store):
+        yield worker
+
+
+def test_records_reach_another_worker_and_misses_are_quiet(worker, other, capfd):
+    names = new_names(SLOTS)
+    stored = [name for n, name in enumerate(names) if n % 7 > 1]
+    records = dict(zip(stored, worker.put(stored), strict=True))
+    random.Random(0).shuffle(names)
+    capfd.readouterr()
+    assert other.store.exists(names) == [name in records for name in names]
+    assert other.get(names) == [records.get(name) for name in names]
+    assert other.store.exists([]) == other.get([]) == []
+    assert capfd.readouterr().err == ""
+
+
+def test_a_record_keeps_its_first_value_until_it_is_removed(worker, other):
+    names = new_names(2)
+    first = worker.put(names)
+    worker.put(names)
+    assert other.get(names) == first  # and so holds leases
+    worker.store.remove([names[0], *new_names(1)])
+    second = worker.put(names)
+    assert other.get(names) == [second[0], first[1]]
+
+
+def test_clear_removes_leased_records_of_one_namespace_only(services, worker, other):
+    cleared, spared = new_names(3), new_names(3)
+    worker.put(cleared + spared)
+    stranger = import_mooncake("store").MooncakeDistributedStore()
+    stranger.setup(HOST, "P2PHANDSHAKE", 0, 1 << 20, "tcp", "", services.address)
+    foreign = [str(cleared[0]), f"not-kvrelay-{cleared[0]}"]
+    assert [stranger.put(key, b"theirs") for key in foreign] == [0, 0]
+    assert all(other.store.exists(cleared))
+    worker.store.clear(cleared[0].namespace)
+    other.store.clear(cleared[0].namespace)
+    assert other.store.exists(cleared + spared) == [False] * 3 + [True] * 3
+    assert stranger.batch_is_exist(foreign) == [1, 1]
+
+
+def test_a_record_of_the_wrong_size_is_a_miss_and_is_removed(services, worker):
+    small, large = new_names(1), new_names(1)
+    with new_worker(services.address, RECORD_BYTES + 1) as larger:
+        worker.put(small)
+        larger.put(large)
+        assert worker.get(large) == larger.get(small) == [None]
+    assert not any(worker.memory[:])
+    assert worker.store.exists(small + large) == [False, False]
+
+
+def test_threads_share_a_store_beside_a_hand_off(worker):
+    pools = [private_memory(RECORD_BYTES) for _ in range(2)]
+    lender, reader = (
+        MooncakeTransport(HOST, ctypes.addressof(ctypes.c_char.from_buffer(pool)), RECORD_BYTES)
+        for pool in pools
+    )
+    names = new_names(SLOTS)
+    pools[0][:] = os.urandom(RECORD_BYTES)
+    worker.memory[:] = content = os.urandom(len(worker.memory))
+
+    def round_trip(part):
+        worker.store.put(names[part], worker.offsets[part])
+        for offset in worker.offsets[part]:
+            worker.memory[offset : offset + RECORD_BYTES] = bytes(RECORD_BYTES)
+        reader.read(lender.endpoint, [Piece(0, 0, RECORD_BYTES)])
+        return all(worker.store.get(names[part], worker.offsets[part]))
+
+    with ThreadPoolExecutor(5) as threads:
+        assert all(threads.map(round_trip, [slice(n, None, 5) for n in range(5)]))
+    assert worker.memory[:] == content
+    assert pools[1][:] == pools[0][:]
+
+
+def test_a_worker_keeps_its_signals_and_memory_and_its_records_outlive_it(services, worker):
+    names = new_names(1)
+    command = [sys.executable, "-c", WORKER, services.address, names[0].namespace.hex()]
+    assert subprocess.check_output(command, text=True) == "interrupted\n"
+    assert worker.get(names) == [bytes(RECORD_BYTES)]
+
+
+def test_a_full_store_is_an_error_until_eviction_has_run(services, worker):
+    def fill():
+        for _ in range(1000):
+            names = new_names(8)
+            large.put(names)
+            large.store.exists(names)  # leases hold eviction back
+
+    with new_worker(services.address, 256 << 10) as large:
+        with pytest.raises(StoreError, match="full"):
+            fill()
+        wait_until(large.works)
+
+
+def test_a_frozen_master_fails_every_call_and_never_stops_python(services, worker, monkeypatch):
+    names = new_names(3)
+    setups = []
+    monkeypatch.setattr(mooncake_connection, "protocol", lambda: setups.append(1) or "tcp")
+    with contextlib.ExitStack() as stack:
+        with frozen(services.master):
+            late = stack.enter_context(new_worker(services.address))
+            assert all_fail(worker.calls(names) + late.calls(names))
+            assert not setups  # a set-up holds the GIL
+        wait_until(late.works)
+    assert setups
+    wait_until(worker.works)
+
+
+@pytest.mark.parametrize("call", range(5))
+def test_a_call_releases_the_gil_while_it_waits(services, worker, call):
+    # Only Python can wake the master, and with the GIL held the call would time out first.
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(frozen(services.master))
+        waker = threading.Timer(0.05, stack.close)
+        waker.start()
+        worker.calls(new_names(1))[call]()
+        waker.join()
+
+
+def test_a_lost_master_is_an_error_and_heals(services, worker):
+    names = new_names(3)
+    worker.put(names)
+    services.master.kill()
+    with new_worker(services.address) as late:
+        assert all_fail(worker.calls(names) + late.calls(names))
+        services.master.start()
+        wait_until(late.works)
+    wait_until(worker.works)
+    assert worker.get(names) == [None] * 3
+
+
+def test_no_byte_moves_after_calls_to_a_frozen_node_have_failed(services, worker, other):
+    stored, unstored = new_names(SLOTS), new_names(SLOTS)
+    worker.put(stored)
+    with frozen(services.storage):
+        assert all_fail([lambda: worker.get(stored), lambda: other.put(unstored)])
+    assert other.get(unstored) == [None] * SLOTS
+    wait_until(other.works)
+    assert not any(worker.memory[:])
+    wait_until(worker.works)
+
+
+def test_a_lost_node_is_an_error_and_heals(services, worker):
+    names = new_names(3)
+    worker.put(names)
+    services.storage.kill()
+    with pytest.raises(StoreError, match="transfer"):
+        worker.get(names)
+    services.storage.start()
+    wait_until(lambda: not any(worker.store.exists(names)))
+    wait_until(worker.works)
+
+
+def test_a_node_that_returns_on_its_old_port_is_reached_again(tmp_path, monkeypatch):
+    monkeypatch.setattr(mooncake_connection, "_STALE_AFTER_S", 0.5)
+    with socket.create_server((HOST, 0)) as free:
+        port = free.getsockname()[1]
+
+    def start(services):
+        with monkeypatch.context() as environment:
+            environment.setenv("MC_LEGACY_RPC_PORT_BINDING", "1")
+            environment.setenv("MC_STORE_CLIENT_MIN_PORT", str(port))
+            environment.setenv("MC_STORE_CLIENT_MAX_PORT", str(port))
+            services.start()
+
+    services = StoreServices(HOST, LEAST_STORE_BYTES, tmp_path)
+    with contextlib.closing(services), new_worker(services.address) as worker:
+        start(services)
+        assert worker.works()
+        services.close()
+        start(services)
+        wait_until(worker.works)
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def test_the_services_ignore_ctrl_c_and_die_with_their_owner(tmp_path):
+    command = [sys.executable, "-c", OWNER, str(tmp_path)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, start_new_session=True, **pipes) as owner:
+        address, *pids = owner.stdout.readline().split()
+        processes = [psutil.Process(int(pid)) for pid in pids]
+        assert [process.name() for process in processes] == ["mooncake_master", "mooncake_client"]
+        os.killpg(owner.pid, signal.SIGINT)
+        assert owner.stdout.readline() == "interrupted\n"
+        with new_worker(address) as worker:
+            assert worker.works()
+        processes[0].suspend()
+        owner.kill()
+        wait_until(lambda: not any(map(is_running, processes)))
+
+
+def test_the_master_listens_on_its_host_alone_and_only_while_the_store_runs(tmp_path):
+    before = set(psutil.Process().children())
+    with running_store("127.0.0.2", LEAST_STORE_BYTES, tmp_path) as address:
+        check_master(address)
+        started = {child.name(): child for child in set(psutil.Process().children()) - before}
+        sockets = started["mooncake_master"].net_connections()
+        assert [s.laddr.ip for s in sockets if s.status == "LISTEN"] == ["127.0.0.2"] * 2
+    assert not any(map(is_running, started.values()))
+    with pytest.raises(StartupError, match="no Mooncake master listens at --store-address"):
+        check_master(address)
+
+
+@pytest.mark.parametrize("address", [HOST, ":1", f"{HOST}:", f"{HOST}:x", f"{HOST}:65536"])
+def test_an_address_must_be_a_host_and_a_port(address):
+    with pytest.raises(StartupError, match=r"--store-address .* is not host:port"):
+        check_master(address)
+
+
+@pytest.mark.parametrize(("size_bytes", "cause"), [(1 << 20, "16MiB"), (1 << 50, "free")])
+def test_a_size_that_cannot_work_is_refused(tmp_path, size_bytes, cause):
+    with pytest.raises(StartupError, match=f"--store-size .*{cause}"):
+        StoreServices(HOST, size_bytes, tmp_path)
+
+
+def test_a_node_that_cannot_start_says_why_and_leaves_no_master(tmp_path, monkeypatch):
+    plenty = SimpleNamespace(available=1 << 62)
+    monkeypatch.setattr(services_module.psutil, "virtual_memory", lambda: plenty)
+    before = psutil.Process().children()
+    refused = pytest.raises(StartupError, match=r"^[^\n]*lower --store-size$")
+    with refused, running_store(HOST, 1 << 60, tmp_path):
+        pass
+    assert psutil.Process().children() == before
