@@ -1,0 +1,84 @@
+"""Which files go when the store is full: the least recently used pages that nothing follows."""
+
+import heapq
+import math
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from kvstore.file_layout import delete, files_in, is_draft, page_of, parent_of, subfolders
+
+LOW_WATER_SHARE = 0.9
+ABANDONED_DRAFT_S = 600
+INCOMING_S = math.inf  # the last use of a record that is being put
+
+
+class Forest:
+    """The store's pages, each under the one before it.
+
+    The step loop waits while this holds the GIL. So nearly all the work is in `add`, between a
+    scan's system calls, and there is no object per page to set off a full garbage collection.
+    """
+
+    def __init__(self) -> None:
+        self.total_bytes = 0
+        self._files: dict[str, tuple[str, ...]] = {}
+        self._sizes_bytes: dict[str, int] = {}
+        self._used_s: dict[str, float] = {}
+        self._children: dict[str, int] = {}
+
+    def add(self, file: str, size_bytes: int, used_s: float) -> None:
+        page = page_of(file)
+        if page not in self._files:
+            parent = parent_of(file)
+            self._children[parent] = self._children.get(parent, 0) + 1
+        self._files[page] = (*self._files.get(page, ()), file)
+        self._sizes_bytes[page] = self._sizes_bytes.get(page, 0) + size_bytes
+        self._used_s[page] = max(self._used_s.get(page, used_s), used_s)
+        self.total_bytes += size_bytes
+
+    def shrink(self, limit_bytes: int) -> Iterator[tuple[str, ...]]:
+        """If over the limit, drops pages down to the low-water mark, and yields each one's files.
+
+        Incoming pages and those before them go last, and only as far as the limit demands.
+        """
+        if self.total_bytes <= limit_bytes:
+            return
+        for page, used_s in self._oldest_first():
+            share = 1 if used_s == INCOMING_S else LOW_WATER_SHARE
+            if self.total_bytes <= share * limit_bytes:
+                return
+            self.total_bytes -= self._sizes_bytes.pop(page)
+            yield self._files[page]
+
+    def _oldest_first(self) -> Iterator[tuple[str, float]]:
+        """Each page after its descendants, with the last use of any of them."""
+        leaves = [(s, page) for page, s in self._used_s.items() if page not in self._children]
+        heapq.heapify(leaves)
+        while leaves:
+            used_s, page = heapq.heappop(leaves)
+            yield page, used_s
+            parent = parent_of(self._files[page][0])
+            self._children[parent] -= 1
+            if not self._children[parent] and parent in self._files:
+                heapq.heappush(leaves, (max(used_s, self._used_s[parent]), parent))
+        # Keys that start alike can form a loop, which has no leaf.
+        for page in list(self._sizes_bytes):
+            yield page, self._used_s[page]
+
+
+def scan(folder: Path) -> Forest:
+    """Deletes abandoned drafts. Others count as part of their page, and are evicted with it."""
+    forest = Forest()
+    abandoned_s = time.time() - ABANDONED_DRAFT_S
+    for subfolder in subfolders(folder):
+        for entry in files_in(subfolder):
+            try:
+                status = entry.stat(follow_symlinks=False)
+            except FileNotFoundError:
+                continue
+            if is_draft(entry.name) and status.st_mtime < abandoned_s:
+                delete(folder, entry.name)
+            else:
+                forest.add(entry.name, status.st_size, status.st_mtime)
+    return forest
