@@ -25,7 +25,7 @@ def gloo_group(store: Store, name: str, shard: Shard) -> Any:
     gloo: Any = distributed.ProcessGroupGloo  # whose type stubs lack the options and collectives
     options = gloo._Options()
     options._devices = [gloo.create_device(hostname="127.0.0.1", lazy_init=False)]
-    options._timeout = store.timeout
+    options._timeout = store.timeout  # type: ignore[attr-defined]
     group = gloo(PrefixStore(name, store), shard.rank, shard.ranks, options)
     group._set_default_timeout(_NEVER)
     return group
