@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from kvstore.mooncake_library import connect, import_mooncake, join_address, protocol
+from kvstore.mooncake_library import connect, import_mooncake, protocol
 from wire.errors import StartupError
 
 LEAST_STORE_BYTES = 16 << 20  # one of Mooncake's slabs
@@ -102,7 +102,7 @@ class StoreServices:
         _check_size(size_bytes)
         programs = Path(str(import_mooncake("store").__file__)).parent
         master_port, metrics_port, storage_port = _free_ports(host, 3)
-        self.address = join_address(host, master_port)
+        self.address = f"{host}:{master_port}"
         master_flags = [
             f"--rpc_address={host}",
             f"--rpc_port={master_port}",
@@ -128,7 +128,7 @@ class StoreServices:
         self.storage = Service(
             programs / "mooncake_client",
             storage_flags,
-            join_address(host, storage_port),
+            f"{host}:{storage_port}",
             log_folder / "store-node.log",
         )
 
@@ -175,15 +175,13 @@ def _check_size(size_bytes: int) -> None:
 
 
 def _free_ports(host: str, count: int) -> list[int]:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     with contextlib.ExitStack() as stack:  # all are held at once, so that they differ
         try:
-            servers = [
-                stack.enter_context(socket.create_server((host, 0), family=family))
-                for _ in range(count)
-            ]
+            servers = [stack.enter_context(socket.create_server((host, 0))) for _ in range(count)]
         except OSError as error:
-            raise StartupError(f"--store mooncake cannot listen on {host}: {error}") from None
+            raise StartupError(
+                f"--store mooncake cannot listen on {host} over IPv4: {error}"
+            ) from None
         return [server.getsockname()[1] for server in servers]
 
 

@@ -8,7 +8,7 @@ import threading
 import time
 from typing import Any
 
-from kvstore.mooncake_library import connect, import_mooncake, join_address, protocol
+from kvstore.mooncake_library import connect, import_mooncake, protocol
 from kvstore.store import StoreError
 
 _PROBE_TIMEOUT_S = 2
@@ -91,7 +91,7 @@ class MooncakeConnection:
             client = self._client_type()
             status = client.setup(
                 # Given no port, Mooncake would try twenty times. It picks the real ones itself.
-                local_hostname=join_address(self._host, 1),
+                local_hostname=f"{self._host}:1",
                 metadata_server="P2PHANDSHAKE",
                 global_segment_size=0,  # no data lives here, so none dies with this worker
                 local_buffer_size=0,

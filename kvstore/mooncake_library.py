@@ -54,8 +54,4 @@ def connect(address: str, timeout_s: float) -> socket.socket:
     host, _, port = address.rpartition(":")
     if not (host and port.isascii() and port.isdigit() and 0 < int(port) < 1 << 16):
         raise ValueError(f"{address!r} is not host:port")
-    return socket.create_connection((host.strip("[]"), int(port)), timeout_s)
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    return socket.create_connection((host, int(port)), timeout_s)

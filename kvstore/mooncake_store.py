@@ -3,7 +3,7 @@
 import mmap
 import threading
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from kvstore.mooncake_connection import MooncakeConnection
 from kvstore.store import RecordName, StoreError
@@ -33,6 +33,7 @@ _CAUSES = {
 _WINDOW_RECORDS = 32
 _MOST_WINDOWS = 2
 _TURN_TIMEOUT_S = 5
+_EVICTION_WAIT_S = 0.03
 
 
 class MooncakeStore:
@@ -88,28 +89,38 @@ class MooncakeStore:
         assert len(names) == len(offsets)
         assert all(0 <= offset <= self._last_offset for offset in offsets)
         move = getattr(self._connection.client(), method)
-        keys = _keys(names)
-        addresses = [self._connection.base + offset for offset in offsets]
         statuses: list[int] = []
         # One at a time until a node has answered: at first contact, a frozen one takes a minute
         # over each record.
         window_records = 1
-        while len(statuses) < len(keys):
+        while len(statuses) < len(names):
             window = slice(len(statuses), len(statuses) + window_records)
-            sizes = [self._record_bytes] * len(keys[window])
-            if not self._turns.acquire(timeout=_TURN_TIMEOUT_S):
-                raise StoreError("Mooncake: earlier transfers have stalled")
-            started_s = time.monotonic()
-            try:
-                latest = move(keys[window], addresses[window], sizes)
-            finally:
-                self._turns.release()
-            if _TRANSFER_FAILED in latest:
-                self._connection.note_transfer_failure(started_s)
+            latest = self._move_window(move, names[window], offsets[window])
+            # A burst outruns eviction, so a put goes on for as long as eviction makes room.
+            refused = len(latest) + 1
+            while 0 < latest.count(_FULL) < refused and _TRANSFER_FAILED not in latest:
+                refused = latest.count(_FULL)
+                time.sleep(_EVICTION_WAIT_S)
+                latest = self._move_window(move, names[window], offsets[window])
             self._check(latest, harmless)
             statuses += latest
             if max(latest) >= 0:
                 window_records = _WINDOW_RECORDS
+        return statuses
+
+    def _move_window(
+        self, move: Callable[..., list[int]], names: Sequence[RecordName], offsets: Sequence[int]
+    ) -> list[int]:
+        addresses = [self._connection.base + offset for offset in offsets]
+        if not self._turns.acquire(timeout=_TURN_TIMEOUT_S):
+            raise StoreError("Mooncake: earlier transfers have stalled")
+        started_s = time.monotonic()
+        try:
+            statuses = move(_keys(names), addresses, [self._record_bytes] * len(names))
+        finally:
+            self._turns.release()
+        if _TRANSFER_FAILED in statuses:
+            self._connection.note_transfer_failure(started_s)
         return statuses
 
     def _check(self, statuses: Iterable[int], harmless: Sequence[int]) -> None:

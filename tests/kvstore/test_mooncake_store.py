@@ -232,6 +232,18 @@ def test_a_full_store_is_an_error_until_eviction_has_run(services, worker):
         wait_until(large.works)
 
 
+def test_a_put_larger_than_the_room_left_waits_for_eviction(tmp_path):
+    def fits():
+        with contextlib.suppress(StoreError):  # a busy master may evict too late
+            return large.put(new_names(SLOTS))
+
+    with (
+        running_store(HOST, LEAST_STORE_BYTES, tmp_path) as address,
+        new_worker(address, LEAST_STORE_BYTES // 64) as large,
+    ):
+        wait_until(fits)
+
+
 def test_a_frozen_master_fails_every_call_and_never_stops_python(services, worker, monkeypatch):
     names = new_names(3)
     setups = []
