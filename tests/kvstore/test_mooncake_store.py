@@ -3,7 +3,6 @@ import ctypes
 import os
 import random
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -136,6 +135,14 @@ def other(two_workers, worker):
     return two_workers[1]
 
 
+@pytest.fixture
+def setups(worker, monkeypatch):
+    """Grows by one whenever a client is set up."""
+    setups = []
+    monkeypatch.setattr(mooncake_connection, "protocol", lambda: setups.append(1) or "tcp")
+    return setups
+
+
 @contextlib.contextmanager
 def new_worker(address, record_bytes=RECORD_BYTES):
     worker = Worker(address, record_bytes)
@@ -244,10 +251,8 @@ def test_a_put_larger_than_the_room_left_waits_for_eviction(tmp_path):
         wait_until(fits)
 
 
-def test_a_frozen_master_fails_every_call_and_never_stops_python(services, worker, monkeypatch):
+def test_a_frozen_master_fails_every_call_and_never_stops_python(services, worker, setups):
     names = new_names(3)
-    setups = []
-    monkeypatch.setattr(mooncake_connection, "protocol", lambda: setups.append(1) or "tcp")
     with contextlib.ExitStack() as stack:
         with frozen(services.master):
             late = stack.enter_context(new_worker(services.address))
@@ -292,36 +297,22 @@ def test_no_byte_moves_after_calls_to_a_frozen_node_have_failed(services, worker
     wait_until(worker.works)
 
 
-def test_a_lost_node_is_an_error_and_heals(services, worker):
+def test_a_lost_node_is_an_error_and_heals(services, worker, setups, monkeypatch):
     names = new_names(3)
     worker.put(names)
     services.storage.kill()
-    with pytest.raises(StoreError, match="transfer"):
-        worker.get(names)
+    for _ in range(3):
+        with pytest.raises(StoreError, match="transfer"):
+            worker.get(names)
+    assert not setups
+    # Failures that go on and on may come of what the client remembers, so it is replaced.
+    monkeypatch.setattr(mooncake_connection, "_STALE_AFTER_S", 0)
+    assert not worker.works()
+    monkeypatch.setattr(mooncake_connection, "_STALE_AFTER_S", float("inf"))
     services.storage.start()
     wait_until(lambda: not any(worker.store.exists(names)))
     wait_until(worker.works)
-
-
-def test_a_node_that_returns_on_its_old_port_is_reached_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(mooncake_connection, "_STALE_AFTER_S", 0.5)
-    with socket.create_server((HOST, 0)) as free:
-        port = free.getsockname()[1]
-
-    def start(services):
-        with monkeypatch.context() as environment:
-            environment.setenv("MC_LEGACY_RPC_PORT_BINDING", "1")
-            environment.setenv("MC_STORE_CLIENT_MIN_PORT", str(port))
-            environment.setenv("MC_STORE_CLIENT_MAX_PORT", str(port))
-            services.start()
-
-    services = StoreServices(HOST, LEAST_STORE_BYTES, tmp_path)
-    with contextlib.closing(services), new_worker(services.address) as worker:
-        start(services)
-        assert worker.works()
-        services.close()
-        start(services)
-        wait_until(worker.works)
+    assert len(setups) == 1
 
 
 def is_running(process):
