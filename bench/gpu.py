@@ -23,11 +23,14 @@ from engine.batch import Row
 from engine.cuda.gpu import Gpu
 from engine.cuda.runner import CudaRunner
 from engine.kernels.triton_ops import TritonKernels
+from engine.meeting import Meeting
 from engine.model import Model
-from kvstore.full_attention import FullAttention
-from kvstore.ports import DirectPort
+from engine.ranks import Ranks
+from kvstore.dock import Dock
+from kvstore.host_pool import HostPool
+from kvstore.mover import Mover
 from kvstore.shm_transport import ShmTransport
-from kvstore.tree import RadixTree
+from kvstore.tiers import Tiers, TierSizes
 from wire import relay_pb2 as pb
 from wire.keys import pages_for
 from wire.sampling import Sampling
@@ -127,10 +130,12 @@ async def _measure_worker(
     pool = torch.randn(pool_pages, *model.layout.page_shape, dtype=model.dtype, device=gpu.device)
     runner = CudaRunner(model, pool, gpu, sizes.batch_rows)
     runner_times_s = [_runner_times_s(gpu, runner, workload, sizes) for workload in workloads]
-    tree = RadixTree([FullAttention(pool_pages)])
-    scheduler = DecodeScheduler(tree, page_size, sizes.prompt_tokens, sizes.batch_rows)
-    unused_port = DirectPort(pool, ShmTransport(1, lends=False))
-    async with attached(DecodeWorker(scheduler, runner, unused_port)) as client:
+    tiers = Tiers(TierSizes(pool_pages))
+    scheduler = DecodeScheduler(tiers, page_size, sizes.prompt_tokens, sizes.batch_rows)
+    dock = Dock(pool, ShmTransport(1, lends=False), None, model.shard, model.config.kv_heads)
+    unused_mover = Mover(dock, HostPool(model.layout, 0, pool, gpu.copy), None)
+    ranks = Ranks(Meeting("", model.shard, gpu.device), runner, unused_mover)
+    async with attached(DecodeWorker(scheduler, ranks)) as client:
         prompts = _Prompts(client, model.config.vocab_size)
         served_times_s = [
             await prompts.decode_step_s(workload, sizes)

@@ -67,7 +67,7 @@ class Handoff:
             if len(pages) < len(offer.pages) or (last and unfilled):
                 raise TransferError("the offered pages do not add up to the prompt")
             if pages:
-                fetch = self._port.fetch(offer.endpoint, offer.pages, pages)
+                fetch = self._port.fetch(list(offer.endpoints), list(offer.pages), pages)
                 self._fetching = asyncio.create_task(fetch)
                 await asyncio.shield(self._fetching)
             await call.write(pb.Pull())

@@ -1,10 +1,11 @@
-"""The decode scheduler: reservation, transfer, running, and retraction."""
+"""The decode scheduler: reservation, loading, transfer, running, and retraction."""
 
+from itertools import islice
 from typing import NamedTuple
 
-from engine.scheduler import RUNNING, Refusal, Request, Scheduler, Span
+from engine.scheduler import LOADING, RUNNING, Refusal, Request, Scheduler, Span
 from kvstore.full_attention import FULL
-from kvstore.tree import RadixTree
+from kvstore.tiers import Tiers
 from wire.keys import pages_for
 
 RESERVATION = "reservation"  # waiting for pages; retracted requests come back here
@@ -26,18 +27,20 @@ class Pull(NamedTuple):
 class DecodeScheduler(Scheduler):
     """The oldest request is never retracted and fits the pool alone, so every request ends."""
 
-    QUEUES = (RESERVATION, TRANSFER, RUNNING)
+    QUEUES = (RESERVATION, LOADING, TRANSFER, RUNNING)
+    FILLING_QUEUES = (LOADING, TRANSFER)
 
     def __init__(
-        self, tree: RadixTree, page_size: int, chunk_tokens: int, max_running_requests: int
+        self, tiers: Tiers, page_size: int, chunk_tokens: int, max_running_requests: int
     ) -> None:
-        super().__init__(tree, page_size, chunk_tokens, max_running_requests)
-        self._expected: set[Request] = set()  # unreserved, and a prefill worker has the prompt
+        super().__init__(tiers, page_size, chunk_tokens, max_running_requests)
+        self._expected: set[Request] = set()  # not yet pulling; a prefill worker has the prompt
         self._pulls: list[Pull] = []
 
     def expect_handoff(self, request: Request) -> None:
         """Call it straight after `add`. Without it, the prompt is computed here."""
         self._expected.add(request)
+        self.tiers.leave(request.visit)  # the store is that worker's business
 
     def cancel_handoff(self, request: Request) -> None:
         """If no pull has begun, none will. One that has begun must still be ended."""
@@ -59,18 +62,14 @@ class DecodeScheduler(Scheduler):
             self._drop_claim(request)
         elif confirmed:
             request.computed_tokens = request.prompt_tokens
-            self._commit(request)
-            self._move(request, RUNNING)
+            self._commit(request, published=True)
+            self._run(request)
         else:
             self._requeue(request)
 
     def release(self, request: Request) -> None:
         self._expected.discard(request)
-        if request.queue == TRANSFER:
-            # A read cannot be recalled, so its destination is quarantined until `transfer_ended`.
-            self._move(request, None)
-        else:
-            super().release(request)
+        super().release(request)
 
     def _check_fits(self, request: Request) -> None:
         if request.prompt_tokens + request.max_tokens > self.pool_tokens:
@@ -85,7 +84,7 @@ class DecodeScheduler(Scheduler):
     def _grow_running(self) -> bool:
         """Finds a page for each request's newest token, retracting the youngest if it must.
 
-        Returns False if even the oldest has none. Then pulls hold the rest, and those always end.
+        Returns False if even the oldest has none. Then pulls and loads hold the rest, and end.
         """
         running = self._running_by_age()
         for request in running:  # shrinks from its end
@@ -93,9 +92,15 @@ class DecodeScheduler(Scheduler):
             while request.claim is not None and not self.tree.grow(request.claim, total_pages):
                 if len(running) == 1:
                     return False
-                self.retractions += 1
-                self._requeue(running.pop())
+                self._retract(running.pop())
         return True
+
+    def _retract(self, request: Request) -> None:
+        assert request.claim is not None
+        self.retractions += 1
+        self._commit(request)
+        self.tiers.park(request.visit, request.claim)
+        self._requeue(request)
 
     def _requeue(self, request: Request) -> None:
         """Takes the request's pages. It will compute whatever the cache has lost by its turn."""
@@ -108,23 +113,29 @@ class DecodeScheduler(Scheduler):
         queue = self.queues[RESERVATION]
         if not queue:
             return
-        admitted = [*self.queues[TRANSFER].values(), *self.queues[RUNNING].values()]
+        admitted = [r for name in self.QUEUES[1:] for r in self.queues[name].values()]
         spare_pages = sum(map(self._headroom_pages, admitted))
-        for _ in range(min(len(queue), self._max_running_requests - len(admitted))):
-            request = next(iter(queue.values()))
-            spare_pages += self._headroom_pages(request)
-            admit = self._start_pull if request in self._expected else self._admit
-            if not admit(request, spare_pages):
+        for request in list(islice(queue.values(), self._max_running_requests - len(admitted))):
+            headroom_pages = spare_pages + self._headroom_pages(request)
+            if request in self._expected:
+                if self._claim(request, request.keys, headroom_pages, self._start_pull) is None:
+                    return
+            elif not self._step_has_room():
                 return
+            elif self._waits_for_store(request):
+                continue
+            elif not self._admit(request, headroom_pages):
+                return
+            spare_pages = headroom_pages
 
-    def _start_pull(self, request: Request, spare_pages: int) -> bool:
-        if not self._claim(request, request.prompt_tokens, spare_pages):
-            return False
+    def _start_pull(self, request: Request) -> None:
+        if request not in self._expected:  # cancelled while its hits were loading
+            self._requeue(request)
+            return
         self._expected.remove(request)
         self._move(request, TRANSFER)
         first_page = request.computed_tokens // self.page_size
         self._pulls.append(Pull(request, first_page, request.tables[FULL][first_page:]))
-        return True
 
     def _headroom_pages(self, request: Request) -> int:
         more_tokens = min(HEADROOM_TOKENS, request.max_tokens - request.output_tokens)

@@ -2,28 +2,40 @@
 
 import asyncio
 import logging
+from functools import partial
+from typing import NamedTuple
 
 import grpc
 
 from decode.handoff import Delivery, Handoff
 from decode.scheduler import RESERVATION, DecodeScheduler
 from engine.job import Job
+from engine.ranks import Ranks
 from engine.routers import RouterLink
-from engine.runner import Runner
-from engine.scheduler import RUNNING
+from engine.scheduler import LOADING, RUNNING
 from engine.worker import Worker
-from kvstore.ports import Port
 from kvstore.transport import TransferError
 from wire import relay_pb2 as pb
 from wire import rpc
 
+# A chat's next turn may follow at once, and its prefill worker finds the answer only in the store.
+# So an answer's end waits for the write of its last page, but no longer than this.
+LAST_WRITE_WAIT_S = 0.25
+
 _log = logging.getLogger(__name__)
 
 
+class _Ending(NamedTuple):
+    job: Job
+    output: pb.Output
+    since_s: float
+
+
 class DecodeWorker(Worker[DecodeScheduler]):
-    def __init__(self, scheduler: DecodeScheduler, runner: Runner, port: Port) -> None:
-        super().__init__(scheduler, runner, port)
+    def __init__(self, scheduler: DecodeScheduler, ranks: Ranks) -> None:
+        super().__init__(scheduler, ranks)
         self._handoffs: dict[Job, Handoff] = {}  # the step thread's
+        self._endings: list[_Ending] = []  # likewise
         self._channels: dict[str, grpc.aio.Channel] = {}  # the event loop's, by prefill address
 
     # ---- On the event loop
@@ -55,7 +67,13 @@ class DecodeWorker(Worker[DecodeScheduler]):
         if job.prefill_address:
             self.scheduler.expect_handoff(job.request)
 
+    def _needs_time(self) -> bool:
+        return bool(self._endings) or super()._needs_time()
+
     def _start_io(self) -> None:
+        endings, self._endings = self._endings, []
+        for ending in endings:
+            self._end(ending)
         for pull in self.scheduler.take_pulls():
             job = self._jobs[pull.request.id]
             handoff = Handoff(pull, self._info, self._port)
@@ -78,23 +96,30 @@ class DecodeWorker(Worker[DecodeScheduler]):
             self._emit(job, delivery.first_token, delivery.report)
 
     def _sampled(self, job: Job, token: pb.Token) -> None:
-        request = job.request
         report = None
         if not job.has_output:
-            report = pb.PromptReport(
-                device_cached_tokens=request.cached_tokens,
-                waiting_s=self.scheduler.time_in_s(request, RESERVATION),
-                prefill_s=self.scheduler.time_in_s(request, RUNNING),
-            )
+            time_in_s = partial(self.scheduler.time_in_s, job.request)
+            report = job.report()
+            report.waiting_s = time_in_s(RESERVATION) + time_in_s(LOADING)
+            report.prefill_s = time_in_s(RUNNING)
         self._emit(job, token, report)
 
     def _emit(self, job: Job, token: pb.Token, report: pb.PromptReport | None) -> None:
         finish = job.append(token.id)
-        job.link.outputs.append(
-            pb.Output(request_id=job.request.id, tokens=[token], report=report, finish=finish)
-        )
-        if finish != pb.UNFINISHED:
+        output = pb.Output(request_id=job.request.id, tokens=[token], report=report, finish=finish)
+        if finish == pb.UNFINISHED:
+            job.link.outputs.append(output)
+        else:
             self._release(job)
+            self._end(_Ending(job, output, self.scheduler.now_s))
+
+    def _end(self, ending: _Ending) -> None:
+        job, output, since_s = ending
+        waits = job.prefill_address and self.scheduler.now_s - since_s < LAST_WRITE_WAIT_S
+        if waits and not self._tiers.has_written(job.request.visit.write_ticket):
+            self._endings.append(ending)
+        else:
+            job.link.outputs.append(output)
 
     def _release(self, job: Job) -> None:
         self._cancel_handoff(job)

@@ -48,6 +48,8 @@ def _read_status(client: httpx.Client) -> dict[str, Any]:
         worker_id = worker["id"]
         worker["queues"] = by_label(metrics.QUEUED_REQUESTS, "queue", worker=worker_id)
         worker["pages"] = by_label(metrics.KV_PAGES, "state", worker=worker_id, tier="device")
+        worker["host_pages"] = by_label(metrics.KV_PAGES, "state", worker=worker_id, tier="host")
+        worker["store_errors"] = by_label(metrics.STORE_ERRORS, "worker")[worker_id]
         worker["retractions"] = by_label(metrics.RETRACTIONS, "worker")[worker_id]
     prompt_tokens = int(sum(s.value for s in samples if s.name == metrics.PROMPT_TOKENS))
     cached_tokens = by_label(metrics.CACHED_TOKENS, "tier")
@@ -66,9 +68,11 @@ def _table(status: dict[str, Any]) -> Table:
         "Worker",
         "State",
         "Queues",
-        "Pages",
-        "Retractions",
-        caption=f"Hit rate {status['hit_rate']:.1%} of {status['prompt_tokens']:,} prompt tokens\n"
+        "Device pages",
+        "Host pages",
+        "Events",
+        caption=f"Hit rate {status['hit_rate']:.1%} of {status['prompt_tokens']:,} prompt tokens "
+        f"({escape(_counts(status['cached_tokens'], ', '))})\n"
         f"Requests: {escape(requests)}",
         caption_justify="left",
         show_lines=True,
@@ -77,9 +81,12 @@ def _table(status: dict[str, Any]) -> Table:
         cells = [
             f"{worker['id']}\n{worker['node']}",
             worker["state"],
-            "\n".join(f"{queue} {count}" for queue, count in worker["queues"].items()),
-            "\n".join(f"{state} {count:,}" for state, count in worker["pages"].items()),
-            str(worker["retractions"]),
+            *(_counts(worker[column], "\n") for column in ("queues", "pages", "host_pages")),
+            f"retractions {worker['retractions']}\nstore errors {worker['store_errors']}",
         ]
         table.add_row(*map(escape, cells))
     return table
+
+
+def _counts(counts: dict[str, int], separator: str) -> str:
+    return separator.join(f"{name} {count:,}" for name, count in counts.items())

@@ -1,9 +1,11 @@
-"""Assembles a worker from its parts. Ray is not needed for this.
+"""Assembles one rank of a worker from its parts. Ray is not needed for this.
 
 It takes two stages, because a GPU's pools can be sized only once every model on it is loaded.
 """
 
+import contextlib
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,15 +13,19 @@ import torch
 
 from decode.scheduler import DecodeScheduler
 from decode.worker import DecodeWorker
-from deploy.pools import open_port
+from deploy.pools import host_pool_pages, open_dock, open_host_pool, open_records
 from deploy.sizing import check_weights_fit, gib
 from engine.cuda.gpu import Gpu
+from engine.follower import Follower
 from engine.kernels import best_kernels
-from engine.model import Model
+from engine.meeting import Meeting
+from engine.model import CPU, Model
 from engine.models.config import read_config
+from engine.ranks import Ranks
 from engine.runner import CpuRunner, Runner
-from kvstore.full_attention import FullAttention
-from kvstore.tree import RadixTree
+from kvstore.layout import Shard
+from kvstore.mover import Mover
+from kvstore.tiers import Tiers, TierSizes
 from prefill.scheduler import PrefillScheduler
 from prefill.worker import PrefillWorker
 from wire.errors import StartupError
@@ -37,36 +43,51 @@ class WorkerSpec:
     host: str  # where its peers reach it
     settings: Settings
     gpu_sharers: int = 0  # the workers on its GPU, itself included; 0 on a CPU
+    rank: int = 0
+    meeting: str = ""  # a secret that the worker's ranks share
 
 
 class LoadedWorker:
     def __init__(self, spec: WorkerSpec, gpu: Gpu | None) -> None:
+        """Blocks until all the worker's ranks have come."""
         settings = spec.settings
+        shard = Shard(spec.rank, settings.ranks(spec.role))
+        self._meeting = Meeting(spec.meeting, shard, gpu.device if gpu else CPU)
         self.gpu = gpu
         self._spec = spec
         if gpu is None:
             self._chunk_tokens = settings.chunk_tokens or _CPU_CHUNK_TOKENS
-            kernels = best_kernels(settings.threads or len(os.sched_getaffinity(0)))
-            self._model = Model(spec.folder, settings, kernels)
+            # A worker's ranks compute at the same moments, so they split the cores.
+            shared_cores = max(1, len(os.sched_getaffinity(0)) // shard.ranks)
+            kernels = best_kernels(settings.threads or shared_cores)
+            self._model = Model(spec.folder, settings, kernels, CPU, self._meeting.collectives)
         else:
             self._chunk_tokens = settings.chunk_tokens or _GPU_CHUNK_TOKENS
             self._model = self._load_onto(gpu)
 
-    def build(self, pool_pages: int) -> PrefillWorker | DecodeWorker:
-        role, settings = self._spec.role, self._spec.settings
-        try:
-            port = open_port(self._model, pool_pages, role, self._spec.host, settings, self.gpu)
-            runner = self._runner(port.pool)
-        except (OSError, torch.OutOfMemoryError) as error:
-            raise StartupError(
-                f"no memory for a KV pool of {gib(pool_pages * self._model.layout.page_bytes)}; "
-                f"lower --{role}-cache-tokens{' or --gpu-memory-utilization' if self.gpu else ''}"
-            ) from error
-        tree = RadixTree([FullAttention(pool_pages)])
+    def build(self, pool_pages: int, host_pages: int) -> PrefillWorker | DecodeWorker | Follower:
+        """Rank 0 blocks until the others have built theirs."""
+        spec, model = self._spec, self._model
+        role, settings = spec.role, spec.settings
+        all_host_pages = host_pool_pages(settings, host_pages, pool_pages, model.max_model_len)
+        with _naming(f"--{role}-cache-tokens", pool_pages * model.layout.page_bytes):
+            dock = open_dock(
+                model, pool_pages, self._chunk_tokens, role, spec.host, settings, self.gpu
+            )
+            runner = self._runner(dock.pool)
+        with _naming("--host-cache-tokens", all_host_pages * model.layout.page_bytes):
+            host_pool = open_host_pool(model, all_host_pages, dock.pool, self.gpu)
+        records = open_records(model, host_pool, spec.host, settings)
+        mover = Mover(dock, host_pool, records)
+        if spec.rank:
+            return Follower(self._meeting, runner, mover)
+        ranks = Ranks(self._meeting, runner, mover)
+        sizes = TierSizes(pool_pages, all_host_pages, kept_host_pages=host_pages)
+        tiers = Tiers(sizes, records is not None, settings.write_policy, settings.prefetch_policy)
         limits = (settings.page_size, self._chunk_tokens, settings.max_running_requests)
         if role == "prefill":
-            return PrefillWorker(PrefillScheduler(tree, *limits), runner, port)
-        return DecodeWorker(DecodeScheduler(tree, *limits), runner, port)
+            return PrefillWorker(PrefillScheduler(tiers, *limits), ranks)
+        return DecodeWorker(DecodeScheduler(tiers, *limits), ranks)
 
     def _load_onto(self, gpu: Gpu) -> Model:
         # Triton comes only with torch's CUDA builds.
@@ -76,11 +97,13 @@ class LoadedWorker:
         settings = self._spec.settings
         config = read_config(self._spec.folder)
         dtype = config.page_layout(settings.page_size, settings.dtype).dtype
-        weight_bytes, memory = config.weight_bytes(dtype), gpu.memory()
+        weight_bytes, memory = config.weight_bytes(dtype, self._meeting.shard.ranks), gpu.memory()
         check_weights_fit(settings, weight_bytes, self._spec.gpu_sharers, memory)
         try:
             kernels = TritonKernels(getattr(torch, dtype))
-            model = Model(self._spec.folder, settings, kernels, gpu.device)
+            model = Model(
+                self._spec.folder, settings, kernels, gpu.device, self._meeting.collectives
+            )
             rehearse(model, gpu, self._chunk_tokens, settings.max_running_requests)
         except torch.OutOfMemoryError as error:
             raise StartupError(
@@ -98,3 +121,16 @@ class LoadedWorker:
         decodes = self._spec.role == "decode"
         graph_rows = self._spec.settings.max_running_requests if decodes else 0
         return CudaRunner(self._model, pool, self.gpu, graph_rows)
+
+
+@contextlib.contextmanager
+def _naming(flag: str, size_bytes: int) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        raise StartupError(
+            f"no GPU memory for a KV pool of {gib(size_bytes)}; "
+            f"lower {flag} or --gpu-memory-utilization"
+        ) from error
+    except OSError as error:
+        raise StartupError(f"no memory for a KV pool of {gib(size_bytes)}; lower {flag}") from error

@@ -38,6 +38,14 @@ class Job:
     def has_output(self) -> bool:
         return len(self._token_ids) > self.request.prompt_tokens
 
+    def report(self) -> pb.PromptReport:
+        """The hits of a prompt that was computed here."""
+        assert self.request.cached_tokens is not None
+        device, host, store = self.request.cached_tokens
+        return pb.PromptReport(
+            device_cached_tokens=device, host_cached_tokens=host, store_cached_tokens=store
+        )
+
     def row(self, span: Span) -> Row:
         token_ids = self._token_ids[span.start_token : span.end_token]
         if span.end_token > len(self._token_ids):

@@ -13,6 +13,7 @@ class RouterLink:
 
     send: Callable[[pb.Update], None]
     outputs: list[pb.Output] = field(default_factory=list)  # not yet sent
+    flushed: list[pb.Flushed] = field(default_factory=list)  # likewise
 
 
 class Routers:
@@ -22,7 +23,7 @@ class Routers:
         self._scheduler = scheduler
         self._info = info
         self._links: list[RouterLink] = []
-        self._sent_stats = self._stats(steps=0)
+        self._sent_stats = self._stats(steps=0, event_collectives=0)
 
     def attach(self, link: RouterLink) -> None:
         self._links.append(link)
@@ -32,28 +33,35 @@ class Routers:
     def detach(self, link: RouterLink) -> None:
         self._links.remove(link)
 
-    def publish(self, steps: int) -> None:
+    def publish(self, steps: int, event_collectives: int) -> None:
         """Sends each router one message with all that is new, since messages cost by the piece."""
         changes = self._scheduler.tree.take_changes()
         stored = b"".join(key for key, cached in changes.items() if cached)
         evicted = b"".join(key for key, cached in changes.items() if not cached)
-        stats = self._stats(steps)
+        stats = self._stats(steps, event_collectives)
         new_stats = None if stats == self._sent_stats else stats
         self._sent_stats = stats
         for link in self._links:
-            if link.outputs or changes or new_stats is not None:
-                link.send(
-                    pb.Update(outputs=link.outputs, stored=stored, evicted=evicted, stats=new_stats)
+            if link.outputs or link.flushed or changes or new_stats is not None:
+                update = pb.Update(
+                    outputs=link.outputs,
+                    stored=stored,
+                    evicted=evicted,
+                    stats=new_stats,
+                    flushed=link.flushed,
                 )
+                link.send(update)
                 link.outputs.clear()
+                link.flushed.clear()
 
-    def _stats(self, steps: int) -> pb.Stats:
-        pages = self._scheduler.tree.page_counts()
+    def _stats(self, steps: int, event_collectives: int) -> pb.Stats:
+        tree = self._scheduler.tree
         return pb.Stats(
             queued_requests={name: len(queue) for name, queue in self._scheduler.queues.items()},
-            free_pages=pages.free,
-            cached_pages=pages.cached,
-            held_pages=pages.held,
+            device=pb.Pages(**tree.page_counts()._asdict()),
+            host=pb.Pages(**tree.host_page_counts()._asdict()),
             steps=steps,
             retractions=self._scheduler.retractions,
+            event_collectives=event_collectives,
+            store_errors=self._scheduler.tiers.store_errors,
         )

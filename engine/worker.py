@@ -5,32 +5,39 @@ loop owns every socket, and reaches the step thread only through `post`.
 """
 
 import asyncio
-import os
+import contextlib
 import socket
 import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from queue import SimpleQueue
+from functools import cache, partial
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import grpc
 
+from engine.flushes import Flushes
 from engine.job import Job, token_message
+from engine.ranks import Ranks
 from engine.routers import RouterLink, Routers
-from engine.runner import Runner, Wait
+from engine.runner import Wait
 from engine.scheduler import Refusal, Scheduler, Span
-from kvstore.ports import Port
+from kvstore.ops import Cancel, Op, Status
 from wire import relay_pb2 as pb
 from wire import rpc
 
 SchedulerT = TypeVar("SchedulerT", bound=Scheduler)
 
+# How often a worker with nothing to compute looks at its time limits, or asks slower ranks again.
+_TICK_S = 0.01
+_FIRST_RECHECK_S = 0.0002
+
 
 class _Step(NamedTuple):
     work: list[tuple[Job, Span]]
     wait: Wait
+    launched_s: float
 
     @property
     def drawing(self) -> list[Job]:
@@ -40,24 +47,29 @@ class _Step(NamedTuple):
 class Worker(ABC, Generic[SchedulerT]):
     """Create it on the event loop, then await `listen` and `run`."""
 
-    def __init__(self, scheduler: SchedulerT, runner: Runner, port: Port) -> None:
+    def __init__(self, scheduler: SchedulerT, ranks: Ranks) -> None:
         self.scheduler = scheduler
-        self._runner = runner
-        self._port = port
+        self._tiers = scheduler.tiers
+        self._ranks = ranks
+        self._port = ranks.port
+        model = ranks.runner.model
         self._info = pb.WorkerInfo(
-            chain_seed=runner.model.chain_seed,
+            chain_seed=model.chain_seed,
             page_size=scheduler.page_size,
             pool_tokens=scheduler.pool_tokens,
-            max_model_len=runner.model.max_model_len,
-            vocab_size=runner.model.config.vocab_size,
+            max_model_len=model.max_model_len,
+            vocab_size=model.config.vocab_size,
             node=socket.gethostname(),
-            pids=[os.getpid()],
+            pids=[hello.pid for hello in ranks.hellos],
         )
         self._routers = Routers(scheduler, self._info)
+        self._flushes = Flushes(self._tiers)
+        self._finished_s = 0.0  # when the last step did
         self._jobs: dict[str, Job] = {}
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()  # None stops the thread
         self._loop = asyncio.get_running_loop()
         self._server = rpc.new_server()
+        ranks.on_news = partial(self.post, lambda: None)
 
     async def listen(self, host: str) -> str:
         """Opens a free port, and returns its address."""
@@ -67,13 +79,15 @@ class Worker(ABC, Generic[SchedulerT]):
         return f"{host}:{port}"
 
     async def run(self) -> None:
-        """Steps until cancelled. If a step raises, every call ends, so that no peer waits on."""
-        # Not the loop's own executor, whose few threads are for transfers.
+        """Steps until cancelled. If a step or a rank fails, every call ends, so no peer waits."""
         thread = ThreadPoolExecutor(1, thread_name_prefix="step")
+        watching = asyncio.create_task(self._ranks.watch())
         try:
-            await self._loop.run_in_executor(thread, self._step_loop)
+            await asyncio.gather(self._loop.run_in_executor(thread, self._step_loop), watching)
         finally:
+            watching.cancel()
             self._inbox.put(None)
+            self._ranks.close()
             thread.shutdown(wait=False)
             await self._server.stop(grace=None)
 
@@ -113,38 +127,70 @@ class Worker(ABC, Generic[SchedulerT]):
         """On a GPU, each step is planned and queued while the one before it runs."""
         steps = 0
         running: _Step | None = None
-        idle = True
-        while self._handle_events(wait=idle):
-            launched = self._launch(self.scheduler.plan())
+        wait_s: float | None = None
+        checked_s = time.monotonic()
+        while self._handle_events(wait_s):
+            self.scheduler.now_s = time.monotonic()
+            self._tiers.expire(checked_s)
+            self._flushes.advance()
+            launched = self._launch(self.scheduler.plan(), running)
             idle = launched is None and running is None
             if running is not None:
                 self._finish(running)
             # Only here does the scheduler know of no step but finished ones. So the pages that it
-            # offers are written, and no step is still writing those that it gives to a pull.
+            # offers or backs up are written, and no step is still writing those that it refills.
+            self._start_ops()
             self._start_io()
-            self._routers.publish(steps)
+            checked_s = time.monotonic()
+            end_check = self._ranks.begin_check()
+            steps += bool(launched or end_check)
+            self._routers.publish(steps, self._ranks.collectives)
             running = launched
             if launched is not None:
-                steps += 1
                 self._record(launched)
-                if not self._runner.overlaps:
+                if not self._ranks.runner.overlaps:
                     self._finish(launched)
                     running = None
+            moved = end_check is not None and end_check()
+            if moved or not idle:
+                wait_s = 0
+            elif end_check is not None:
+                wait_s = min(2 * (wait_s or _FIRST_RECHECK_S), _TICK_S)
+            else:
+                wait_s = _TICK_S if self._needs_time() else None
 
-    def _handle_events(self, *, wait: bool) -> bool:
-        for _ in range(max(self._inbox.qsize(), wait)):
-            event = self._inbox.get()
-            if event is None:
-                return False
-            self.scheduler.now_s = time.monotonic()
-            event()
+    def _handle_events(self, wait_s: float | None) -> bool:
+        with contextlib.suppress(Empty):
+            for _ in range(max(self._inbox.qsize(), 1)):
+                event = self._inbox.get(timeout=wait_s)
+                if event is None:
+                    return False
+                self.scheduler.now_s = time.monotonic()
+                event()
         return True
 
-    def _launch(self, spans: list[Span]) -> _Step | None:
+    def _launch(self, spans: list[Span], running: _Step | None) -> _Step | None:
         if not spans:
             return None
+        if fenced := self._tiers.take_fence():
+            if running is not None:
+                running.wait()  # it may be writing the pages that are to be copied first
+            self._start_ops()
         work = [(self._jobs[span.request.id], span) for span in spans]
-        return _Step(work, self._runner.launch([job.row(span) for job, span in work]))
+        launched_s = time.monotonic()
+        wait = self._ranks.launch([job.row(span) for job, span in work], fenced=fenced)
+        return _Step(work, cache(wait), launched_s)
+
+    def _start_ops(self) -> None:
+        for order in self._tiers.take_orders(time.monotonic()):
+            if isinstance(order, Cancel):
+                self._ranks.cancel(order)
+            else:
+                self._ranks.start(order, partial(self.post, self._report, order))
+
+    def _report(self, op: Op, status: Status) -> None:
+        self.scheduler.report(op, status)
+        self._flushes.report(op, status)
 
     def _record(self, step: _Step) -> None:
         for job, span in step.work:
@@ -155,7 +201,12 @@ class Worker(ABC, Generic[SchedulerT]):
 
     def _finish(self, step: _Step) -> None:
         tokens = step.wait()
-        self.scheduler.now_s = time.monotonic()
+        now_s = self.scheduler.now_s = time.monotonic()
+        lengths = [span.end_token - span.start_token for _, span in step.work]
+        if max(lengths) > 1:
+            elapsed_s = now_s - max(step.launched_s, self._finished_s)
+            self._tiers.rates.compute.add(sum(lengths) / self.scheduler.page_size, elapsed_s)
+        self._finished_s = now_s
         for job, token in zip(step.drawing, tokens, strict=True):
             if not job.released:
                 self._sampled(job, token_message(token))
@@ -176,6 +227,8 @@ class Worker(ABC, Generic[SchedulerT]):
         for request_id in command.abort:
             if request_id in self._jobs:
                 self._release(self._jobs[request_id])
+        for flush in command.flush:
+            self._flushes.ask(link, flush)
 
     def _check(self, submit: pb.Submit) -> None:
         """The router checks all this for its clients. Kernels rely on it, so it is not assumed."""
@@ -194,6 +247,9 @@ class Worker(ABC, Generic[SchedulerT]):
     def _release(self, job: Job) -> None:
         del self._jobs[job.request.id]
         self.scheduler.release(job.request)
+
+    def _needs_time(self) -> bool:
+        return self._tiers.needs_time or self._flushes.waiting
 
     @abstractmethod
     def _added(self, job: Job) -> None:

@@ -1,6 +1,6 @@
 """The radix tree's nodes, and what the tree asks of each kind of cached data."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -10,20 +10,33 @@ from wire.keys import PageKey
 
 @dataclass(eq=False, slots=True)
 class Node:
-    """A run of pages. Components keep their own data about it."""
+    """A run of pages. Each tier keeps its own data about it, and holds a prefix of the run."""
 
     parent: "Node | None"
     keys: list[PageKey]
     start_page: int  # where keys[0] stands in a sequence
     children: dict[PageKey, "Node"] = field(default_factory=dict)  # by their first key
+    # The request that made it may add pages to it, so that an answer is one node and not a chain.
+    open: bool = False
+    uses: int = 0  # by requests, the one that made it included
+    published_pages: int = 0  # given to the store, or known to be there
 
     @property
     def end_page(self) -> int:
         return self.start_page + len(self.keys)
 
+    def upwards(self, start_page: int = 0) -> Iterator["Node"]:
+        """This node and its ancestors, as far as the one that holds `start_page`."""
+        node = self
+        while node.parent is not None:
+            yield node
+            if node.start_page <= start_page:
+                return
+            node = node.parent
+
 
 class Component(Protocol):
-    """One kind of cached data, with its own pool, locks and order of eviction.
+    """One kind of cached data on the device, with its own pool, locks and order of eviction.
 
     A `table` lists one request's pages in that pool. Those that the tree does not hold are private
     to the request. Paths start below the root, which holds nothing.
@@ -34,6 +47,9 @@ class Component(Protocol):
 
     @property
     def evictable_pages(self) -> int: ...
+
+    def pages(self, node: Node) -> Sequence[int]:
+        """Where it keeps the node's first pages."""
 
     def accepts(self, path: Sequence[Node]) -> Iterable[bool]:
         """For each node, whether a request could resume from its end."""
@@ -47,6 +63,9 @@ class Component(Protocol):
     def adopt(self, node: Node, table: list[int]) -> None:
         """Takes the node's pages from `table`, or, if it has them, puts its own in their place."""
 
+    def extend(self, node: Node, table: list[int]) -> None:
+        """Takes from `table` the pages that a locked leaf has gained."""
+
     def free_private(self, table: list[int], node: Node) -> None:
         """Frees the private pages of a request that is anchored at `node`."""
 
@@ -59,10 +78,10 @@ class Component(Protocol):
         """`head` is new, and took the first pages of `tail`."""
 
     def victim(self) -> Node:
-        """The unlocked leaf to evict from next. Asked only while pages are evictable."""
+        """The unlocked node to evict from next. Asked only while pages are evictable."""
 
     def trim(self, node: Node, keep_pages: int) -> None:
-        """Frees all but the first pages of an unlocked leaf. With none kept, the node is gone."""
+        """Frees all but the first pages of a victim."""
 
     def check(self, nodes: Sequence[Node], claims: Sequence[tuple[Node, list[int]]]) -> None:
         """Asserts its invariants, given every node and every request's anchor and table."""

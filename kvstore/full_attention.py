@@ -10,7 +10,7 @@ FULL = "full"
 
 
 class FullAttention:
-    """Every node has all its pages, and a request needs its whole path."""
+    """A request needs its whole path, so a page is kept only with all those before it."""
 
     name = FULL
 
@@ -24,8 +24,11 @@ class FullAttention:
         # Least recently used first. A node is unlocked after its children, so the first is a leaf.
         self._unlocked: OrderedDict[Node, None] = OrderedDict()
 
+    def pages(self, node: Node) -> Sequence[int]:
+        return self._pages.get(node, ())
+
     def accepts(self, path: Sequence[Node]) -> Iterable[bool]:
-        return (True for _ in path)
+        return (node in self._pages for node in path)
 
     def table(self, path: Sequence[Node]) -> list[int]:
         return [page for node in path for page in self._pages[node]]
@@ -41,6 +44,10 @@ class FullAttention:
         else:
             self._pages[node] = table[run]
             self._make_evictable(node)
+
+    def extend(self, node: Node, table: list[int]) -> None:
+        pages = self._pages[node]
+        pages += table[node.start_page + len(pages) : node.end_page]
 
     def free_private(self, table: list[int], node: Node) -> None:
         self.pool.free(table[node.end_page :])
@@ -64,11 +71,15 @@ class FullAttention:
             node = node.parent
 
     def split(self, head: Node, tail: Node) -> None:
-        pages = self._pages[tail]
+        pages = self._pages.get(tail)
+        if pages is None:
+            return
         self._pages[head], self._pages[tail] = pages[: len(head.keys)], pages[len(head.keys) :]
         if tail in self._locks:
             self._locks[head] = 1
             return
+        if not self._pages[tail]:
+            del self._pages[tail], self._unlocked[tail]
         # The head was just matched. Its ancestors must stay behind it in the order.
         node: Node | None = head
         self._unlocked[head] = None
@@ -88,8 +99,12 @@ class FullAttention:
             del self._pages[node], self._unlocked[node]
 
     def check(self, nodes: Sequence[Node], claims: Sequence[tuple[Node, list[int]]]) -> None:
-        assert self._pages.keys() == set(nodes)
-        assert all(len(self._pages[node]) == len(node.keys) for node in nodes)
+        assert self._pages.keys() <= set(nodes)
+        nodes = list(self._pages)
+        for node in nodes:
+            assert 0 < len(self._pages[node]) <= len(node.keys)
+            assert node.parent is not None
+            assert len(self.pages(node.parent)) == len(node.parent.keys)
         owned_pages = self.table(nodes)
         locks = Counter(anchor for anchor, _ in claims if anchor.parent is not None)
         for anchor, table in claims:
@@ -104,9 +119,9 @@ class FullAttention:
                 locks[node.parent] += 1
         assert dict(self._locks) == dict(locks)
         assert self._unlocked.keys() == set(nodes) - locks.keys()
-        assert self.evictable_pages == sum(len(node.keys) for node in self._unlocked)
+        assert self.evictable_pages == sum(len(self._pages[node]) for node in self._unlocked)
         rank = {node: index for index, node in enumerate(self._unlocked)}
-        assert all(rank[child] < rank[node] for node in rank for child in node.children.values())
+        assert all(rank[node] < rank[node.parent] for node in rank if node.parent in rank)
 
     def _make_evictable(self, node: Node) -> None:
         self._unlocked[node] = None

@@ -1,45 +1,45 @@
-"""How a pool's pages get to and from a transport: directly, or staged through host memory."""
+"""How a worker's pages get to and from its peers: directly, or staged through host memory."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from typing import Protocol
 
-from torch import Tensor
+from kvstore.ops import Fetch, Op, Stage, Status
+from kvstore.transport import TransferError
 
-from kvstore.transport import Transport, pieces_of
+# Starts an op on every rank, and returns once it has ended on all of them.
+Run = Callable[[Op], Awaitable[Status]]
 
 
 class Port(Protocol):
-    """Its methods belong to the event loop. No step may be using a page that they are to fill."""
+    """Its methods belong to rank 0's event loop. No step may use a page that they are to fill."""
 
-    pool: Tensor
-    endpoint: str
     most_lent_pages: int  # in one call of `lend`
 
     def lend(self, pages: Sequence[int]) -> AbstractAsyncContextManager[Sequence[int]]:
         """Yields the indices at which a peer can read `pages`, until the block ends."""
 
-    async def fetch(self, endpoint: str, lent: Sequence[int], pages: Sequence[int]) -> None:
+    async def fetch(
+        self, endpoints: Sequence[str], lent: Sequence[int], pages: Sequence[int]
+    ) -> None:
         """Fills `pages` with what a peer has lent, or raises TransferError. Never cancel it."""
 
 
 class DirectPort:
     """The transport's memory is the pool itself."""
 
-    def __init__(self, pool: Tensor, transport: Transport) -> None:
-        self.pool = pool
-        self.endpoint = transport.endpoint
-        self.most_lent_pages = len(pool)
-        self._transport = transport
+    def __init__(self, run: Run, pool_pages: int) -> None:
+        self.most_lent_pages = pool_pages
+        self._run = run
 
     def lend(self, pages: Sequence[int]) -> AbstractAsyncContextManager[Sequence[int]]:
         return nullcontext(pages)
 
-    async def fetch(self, endpoint: str, lent: Sequence[int], pages: Sequence[int]) -> None:
-        pieces = pieces_of(lent, pages, self.pool[0].nbytes)
-        await asyncio.to_thread(self._transport.read, endpoint, pieces)
+    async def fetch(
+        self, endpoints: Sequence[str], lent: Sequence[int], pages: Sequence[int]
+    ) -> None:
+        _check(await self._run(Fetch(endpoints, lent, pages)))
 
 
 class StagedPort:
@@ -49,35 +49,26 @@ class StagedPort:
     # One thread copies host memory far slower than a GPU does, so a fetch is read by several.
     STRANDS = 4
 
-    def __init__(
-        self,
-        pool: Tensor,
-        staging: DirectPort,
-        copy: Callable[[Iterable[tuple[Tensor, Tensor]]], None],
-    ) -> None:
-        """`copy` takes (source, target) pairs, and blocks until they have landed."""
-        self.pool = pool
-        self.endpoint = staging.endpoint
-        self.most_lent_pages = len(staging.pool) // self.SLOTS
-        self._staging = staging
-        self._copy = copy
-        # One thread, so the copy of a cancelled `lend` ends before the slot's next copy begins.
-        self._copier = ThreadPoolExecutor(1, thread_name_prefix="copy")
+    def __init__(self, run: Run, staging_pages: int) -> None:
+        self.most_lent_pages = staging_pages // self.SLOTS
+        self._run = run
         self._free_slots: asyncio.Queue[int] = asyncio.Queue()
         for slot in range(self.SLOTS):
             self._free_slots.put_nowait(slot)
 
     @asynccontextmanager
     async def lend(self, pages: Sequence[int]) -> AsyncIterator[Sequence[int]]:
+        # Ranks stage in order, so a cancelled copy ends before its slot's next one begins.
         async with self._slot(len(pages)) as staged:
-            await self._move(self.pool, pages, self._staging.pool, staged)
+            _check(await self._run(Stage(pages, staged)))
             yield staged
 
-    async def fetch(self, endpoint: str, lent: Sequence[int], pages: Sequence[int]) -> None:
+    async def fetch(
+        self, endpoints: Sequence[str], lent: Sequence[int], pages: Sequence[int]
+    ) -> None:
         async def fill(part: slice) -> None:
             async with self._slot(len(pages[part])) as staged:
-                await self._staging.fetch(endpoint, lent[part], staged)
-                await self._move(self._staging.pool, staged, self.pool, pages[part])
+                _check(await self._run(Fetch(endpoints, lent[part], pages[part], staged)))
 
         size = min(-(-len(pages) // self.STRANDS), self.most_lent_pages)
         parts = [slice(start, start + size) for start in range(0, len(pages), size)]
@@ -95,9 +86,7 @@ class StagedPort:
         finally:
             self._free_slots.put_nowait(slot)
 
-    async def _move(
-        self, source: Tensor, source_pages: Sequence[int], target: Tensor, pages: Sequence[int]
-    ) -> None:
-        runs = pieces_of(source_pages, pages, 1)  # in pages, not bytes
-        pairs = [(source[at : at + size], target[to : to + size]) for at, to, size in runs]
-        await asyncio.get_running_loop().run_in_executor(self._copier, self._copy, pairs)
+
+def _check(status: Status) -> None:
+    if status.error:
+        raise TransferError(status.error)

@@ -1,17 +1,22 @@
-"""The radix tree of cached prefixes. It works on page keys and names no kind of attention."""
+"""The radix tree of cached prefixes, on the device and in host memory.
+
+It works on page keys and names no kind of attention.
+"""
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvstore.component import Component, Node
+from kvstore.host_tier import HostTier
 from wire.keys import PageKey
 
 
 @dataclass(eq=False, slots=True)
 class Claim:
-    """One request's pages: a locked path of the tree, then private ones."""
+    """One request's pages on the device: a locked path of the tree, then private ones."""
 
     anchor: Node
     tables: dict[str, list[int]]  # by component
@@ -21,6 +26,17 @@ class Claim:
         return self.anchor.end_page
 
 
+@dataclass(eq=False, frozen=True, slots=True)
+class Hold:
+    """Keeps from eviction whatever a run of nodes has in host memory."""
+
+    last: Node
+    start_page: int
+
+    def nodes(self) -> list[Node]:
+        return list(self.last.upwards(self.start_page))[::-1]
+
+
 class PageCounts(NamedTuple):
     free: int
     cached: int
@@ -28,18 +44,26 @@ class PageCounts(NamedTuple):
 
 
 class RadixTree:
-    def __init__(self, components: Sequence[Component]) -> None:
+    def __init__(self, components: Sequence[Component], host_pages: int = 0) -> None:
+        self.host = HostTier(host_pages)
+        # Called with a node and how many of its pages will stay, before the device evicts the rest.
+        self.on_evict: Callable[[Node, int], None] = lambda node, keep_pages: None
         self._components = components
+        self._tiers: list[Component | HostTier] = [*components, self.host]
         self._root = Node(None, [], 0)
         self._claims: set[Claim] = set()
+        self._holds: set[Hold] = set()
         self._changes: dict[PageKey, bool] = {}
 
+    # ---- The device
+
     def claim(self, keys: Sequence[PageKey]) -> Claim:
-        """Locks the longest cached prefix of `keys` that every component can resume from."""
+        """Locks the longest prefix of `keys` that every component can resume from."""
         path = self._walk(self._root, keys)
         votes = zip(*(component.accepts(path) for component in self._components), strict=True)
         path = path[: max((depth for depth, vote in enumerate(votes, 1) if all(vote)), default=0)]
         claim = Claim(path[-1] if path else self._root, {})
+        claim.anchor.open = False
         for component in self._components:
             component.lock(claim.anchor)
             claim.tables[component.name] = component.table(path)
@@ -55,8 +79,7 @@ class RadixTree:
         if any(pages + spare_pages > c.pool.free_pages + c.evictable_pages for c, pages in needs):
             return False
         for component, pages in needs:
-            while pages > component.pool.free_pages:
-                self._evict(component.victim(), pages - component.pool.free_pages)
+            self.evict(component, pages - component.pool.free_pages)
             claim.tables[component.name] += component.pool.allocate(pages)
         return True
 
@@ -66,91 +89,214 @@ class RadixTree:
         Where another request got there first, the claim's tables switch to that request's pages.
         Shared pages never move again, so only these may be shown to another process early.
         """
-        if len(keys) <= claim.shared_pages:
+        anchor = claim.anchor
+        if len(keys) <= anchor.end_page:
             return
-        path = self._walk(claim.anchor, keys)
-        last = path[-1] if path else claim.anchor
-        if last.end_page < len(keys):
-            leaf = Node(last, list(keys[last.end_page :]), last.end_page)
-            last.children[leaf.keys[0]] = leaf
-            self._changes.update(dict.fromkeys(leaf.keys, True))
-            path.append(leaf)
+        if anchor.open and not anchor.children:
+            self._changes.update(dict.fromkeys(keys[anchor.end_page :], True))
+            anchor.keys += keys[anchor.end_page :]
+            for component in self._components:
+                component.extend(anchor, claim.tables[component.name])
+            return
+        path = self._insert(anchor, keys)
+        path[-1].open = not (self._cached_pages(path[-1]) or path[-1].uses)
+        for node in path:
+            self._note_cached(node)
         for component in self._components:
             for node in path:
                 component.adopt(node, claim.tables[component.name])
             component.lock(path[-1])
-            component.unlock(claim.anchor)
+            component.unlock(anchor)
         claim.anchor = path[-1]
 
     def release(self, claim: Claim) -> None:
         """Frees the private pages. The shared ones stay cached."""
         self._claims.remove(claim)
+        self.host.touch(claim.anchor)
         for component in self._components:
             component.free_private(claim.tables[component.name], claim.anchor)
             component.unlock(claim.anchor)
 
+    def evict(self, component: Component, pages: int) -> None:
+        target_pages = component.pool.free_pages + pages
+        while (missing_pages := target_pages - component.pool.free_pages) > 0:
+            node = component.victim()
+            keep_pages = max(0, len(component.pages(node)) - missing_pages)
+            self.on_evict(node, keep_pages)
+            cached_pages = self._cached_pages(node)
+            for each in self._components:
+                each.trim(node, keep_pages)
+            self._shrunk(node, cached_pages)
+
+    # ---- Host memory
+
+    def hold(self, last: Node, start_page: int) -> Hold:
+        """`start_page` must be where `last` or one of its ancestors starts."""
+        hold = Hold(last, start_page)
+        self._holds.add(hold)
+        for node in hold.nodes():
+            self.host.lock(node)
+        return hold
+
+    def hold_prefix(self, keys: Sequence[PageKey]) -> Hold:
+        return self.hold([self._root, *self._walk(self._root, keys)][-1], 0)
+
+    def hold_loadable(self, claim: Claim, keys: Sequence[PageKey]) -> Hold | None:
+        """Holds the pages of `keys` that follow the claim's in host memory, if any do."""
+        last = claim.anchor
+        for node in self._walk(claim.anchor, keys):
+            if not self.host.pages(node):
+                break
+            last = node
+        return None if last is claim.anchor else self.hold(last, claim.shared_pages)
+
+    def let_go(self, hold: Hold) -> None:
+        self._holds.remove(hold)
+        for node in reversed(hold.nodes()):
+            self.host.unlock(node)
+            self._prune(node)
+
+    def allocate_host(self, pages: int) -> list[int]:
+        self.evict_host(pages - self.host.pool.free_pages)
+        return self.host.pool.allocate(pages)
+
+    def insert_host(self, keys: Sequence[PageKey], pages: Sequence[int]) -> None:
+        """Takes host pages that hold the last of `keys`, whether or not the rest are cached."""
+        start_page = len(keys) - len(pages)
+        before = [self._root, *self._insert(self._root, keys[:start_page])][-1]
+        path = self._insert(before, keys)
+        for node in path:
+            own = pages[node.start_page - start_page : node.end_page - start_page]
+            if self.host.pages(node):
+                self.host.pool.free(own)
+            else:
+                self._note_cached(node)
+                self.host.add(node, own)
+            node.published_pages = len(node.keys)
+        self.host.touch(path[-1])
+
+    def evict_host(self, pages: int) -> None:
+        while pages > 0:
+            node = self.host.victim()
+            cached_pages, host_pages = self._cached_pages(node), len(self.host.pages(node))
+            self.host.trim(node, max(0, host_pages - pages))
+            pages -= host_pages
+            node.open = False  # or each new page would have all the others copied again
+            self._shrunk(node, cached_pages)
+
+    # ---- Reading
+
+    def match_pages(self, keys: Sequence[PageKey]) -> int:
+        """How many of `keys` are here without a gap, in either tier. It counts as no use."""
+        node = self._root
+        while node.end_page < len(keys) and (child := node.children.get(keys[node.end_page])):
+            pages = min(_equal_pages(child, keys), self._cached_pages(child))
+            if pages < len(child.keys):
+                return child.start_page + pages
+            node = child
+        return node.end_page
+
     def page_counts(self) -> PageCounts:
-        free = sum(component.pool.free_pages for component in self._components)
-        cached = sum(component.evictable_pages for component in self._components)
-        total = sum(component.pool.total_pages for component in self._components)
-        return PageCounts(free, cached, total - free - cached)
+        return _count(self._components)
 
-    def cached_keys(self) -> list[PageKey]:
-        return [key for node in self._nodes() for key in node.keys]
+    def host_page_counts(self) -> PageCounts:
+        return _count([self.host])
 
-    def take_changes(self) -> dict[PageKey, bool]:
-        """For each key stored or evicted since the last call, whether it is cached now."""
-        changes, self._changes = self._changes, {}
-        return changes
-
-    def check(self) -> None:
-        """Asserts every invariant. It reads the whole tree, so it is for tests and simulations."""
-        nodes = list(self._nodes())
-        for parent in (self._root, *nodes):
-            for key, child in parent.children.items():
-                assert child.parent is parent
-                assert child.keys[0] == key
-                assert child.start_page == parent.end_page
-        assert {claim.anchor for claim in self._claims} <= {self._root, *nodes}
-        for component in self._components:
-            component.check(nodes, [(c.anchor, c.tables[component.name]) for c in self._claims])
-
-    def _nodes(self) -> Iterator[Node]:
+    def nodes(self) -> Iterator[Node]:
         stack = list(self._root.children.values())
         while stack:
             node = stack.pop()
             yield node
             stack += node.children.values()
 
+    def cached_keys(self) -> list[PageKey]:
+        return [key for node in self.nodes() for key in node.keys[: self._cached_pages(node)]]
+
+    def take_changes(self) -> dict[PageKey, bool]:
+        """For each key stored or evicted since the last call, whether either tier has it now."""
+        changes, self._changes = self._changes, {}
+        return changes
+
+    def check(self, loose_host_pages: Sequence[int] = ()) -> None:
+        """Asserts every invariant. It reads the whole tree, so it is for tests and simulations."""
+        nodes = list(self.nodes())
+        for parent in (self._root, *nodes):
+            for key, child in parent.children.items():
+                assert child.parent is parent
+                assert child.keys[0] == key
+                assert child.start_page == parent.end_page
+                assert child.published_pages <= len(child.keys)
+                if not (child.children or self.host.is_locked(child)):
+                    assert self._cached_pages(child) == len(child.keys)
+        assert {claim.anchor for claim in self._claims} <= {self._root, *nodes}
+        for component in self._components:
+            component.check(nodes, [(c.anchor, c.tables[component.name]) for c in self._claims])
+        locks = Counter(node for hold in self._holds for node in hold.nodes())
+        self.host.check(nodes, locks, loose_host_pages)
+
+    # ---- The shape of the tree
+
+    def _tier_pages(self, node: Node) -> list[int]:
+        return [len(tier.pages(node)) for tier in self._tiers]
+
+    def _cached_pages(self, node: Node) -> int:
+        return max(self._tier_pages(node))
+
+    def _note_cached(self, node: Node) -> None:
+        self._changes.update(dict.fromkeys(node.keys[self._cached_pages(node) :], True))
+
     def _walk(self, node: Node, keys: Sequence[PageKey]) -> list[Node]:
-        """The nodes below `node` along `keys`, the last one split where they part."""
+        """The nodes below `node` along `keys`, split so that a tier has all of each or none."""
         path = []
         while node.end_page < len(keys) and (child := node.children.get(keys[node.end_page])):
-            equal_pages = _equal_pages(child, keys)
-            node = child if equal_pages == len(child.keys) else self._split(child, equal_pages)
+            pages = min([_equal_pages(child, keys), *filter(None, self._tier_pages(child))])
+            node = child if pages == len(child.keys) else self._split(child, pages)
             path.append(node)
         return path
 
+    def _insert(self, node: Node, keys: Sequence[PageKey]) -> list[Node]:
+        """As `_walk`, with a new leaf for the keys that are left."""
+        path = self._walk(node, keys)
+        last = path[-1] if path else node
+        if last.end_page < len(keys):
+            leaf = Node(last, list(keys[last.end_page :]), last.end_page)
+            last.children[leaf.keys[0]] = leaf
+            path.append(leaf)
+        return path
+
     def _split(self, tail: Node, head_pages: int) -> Node:
-        # The old object stays the tail, because claims are anchored at its end.
+        # The old object stays the tail, because claims and holds are anchored at its end.
         assert tail.parent is not None
-        head = Node(tail.parent, tail.keys[:head_pages], tail.start_page)
+        head = Node(tail.parent, tail.keys[:head_pages], tail.start_page, uses=tail.uses)
         tail.parent.children[head.keys[0]] = head
         tail.parent, tail.keys, tail.start_page = head, tail.keys[head_pages:], head.end_page
         head.children[tail.keys[0]] = tail
-        for component in self._components:
-            component.split(head, tail)
+        head.published_pages = min(tail.published_pages, head_pages)
+        tail.published_pages -= head.published_pages
+        for tier in self._tiers:
+            tier.split(head, tail)
         return head
 
-    def _evict(self, leaf: Node, most_pages: int) -> None:
-        keep_pages = max(0, len(leaf.keys) - most_pages)
-        for component in self._components:
-            component.trim(leaf, keep_pages)
-        self._changes.update(dict.fromkeys(leaf.keys[keep_pages:], False))
-        if not keep_pages:
-            assert leaf.parent is not None
-            del leaf.parent.children[leaf.keys[0]]
-        del leaf.keys[keep_pages:]
+    def _shrunk(self, node: Node, cached_pages_before: int) -> None:
+        lost = node.keys[self._cached_pages(node) : cached_pages_before]
+        self._changes.update(dict.fromkeys(lost, False))
+        self._prune(node)
+
+    def _prune(self, node: Node) -> None:
+        """Drops keys that no tier has. Those above pages in host memory stay, to be refilled."""
+        while node.parent and node.keys and not (node.children or self.host.is_locked(node)):
+            keep_pages = self._cached_pages(node)
+            if not keep_pages:
+                del node.parent.children[node.keys[0]]
+            del node.keys[keep_pages:]
+            node.published_pages = min(node.published_pages, keep_pages)
+            node = node.parent
+
+
+def _count(tiers: Sequence[Component | HostTier]) -> PageCounts:
+    free = sum(tier.pool.free_pages for tier in tiers)
+    cached = sum(tier.evictable_pages for tier in tiers)
+    return PageCounts(free, cached, sum(tier.pool.total_pages for tier in tiers) - free - cached)
 
 
 def _equal_pages(node: Node, keys: Sequence[PageKey]) -> int:

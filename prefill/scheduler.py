@@ -1,14 +1,15 @@
-"""The prefill scheduler: bootstrap, waiting, running, in flight."""
+"""The prefill scheduler: bootstrap, waiting, loading, running, in flight."""
 
+from itertools import islice
 from typing import NamedTuple
 
-from engine.scheduler import RUNNING, Refusal, Request, Scheduler, Span
+from engine.scheduler import LOADING, RUNNING, Refusal, Request, Scheduler, Span
 from kvstore.full_attention import FULL
-from kvstore.tree import RadixTree
+from kvstore.tiers import Tiers
 from wire.keys import pages_for
 
 BOOTSTRAP = "bootstrap"  # decode has not reserved room yet; holds no pages
-WAITING = "waiting"  # for pages here
+WAITING = "waiting"  # for pages here, or for the store
 IN_FLIGHT = "in_flight"  # computed; holds its pages until decode has read them
 
 
@@ -23,12 +24,12 @@ class Offer(NamedTuple):
 class PrefillScheduler(Scheduler):
     """Only a request with room on its decode worker gets pages here, so waits cannot cycle."""
 
-    QUEUES = (BOOTSTRAP, WAITING, RUNNING, IN_FLIGHT)
+    QUEUES = (BOOTSTRAP, WAITING, LOADING, RUNNING, IN_FLIGHT)
 
     def __init__(
-        self, tree: RadixTree, page_size: int, chunk_tokens: int, max_running_requests: int
+        self, tiers: Tiers, page_size: int, chunk_tokens: int, max_running_requests: int
     ) -> None:
-        super().__init__(tree, page_size, chunk_tokens, max_running_requests)
+        super().__init__(tiers, page_size, chunk_tokens, max_running_requests)
         # The first page that decode lacks, for each reserved request with an offer still to come.
         self._next_page: dict[Request, int] = {}
 
@@ -38,9 +39,11 @@ class PrefillScheduler(Scheduler):
         self._move(request, WAITING)
 
     def plan(self) -> list[Span]:
-        waiting = self.queues[WAITING]
-        for _ in range(min(len(waiting), self._max_running_requests - len(self.queues[RUNNING]))):
-            if not self._admit(next(iter(waiting.values()))):
+        rows = self._max_running_requests - len(self.queues[LOADING]) - len(self.queues[RUNNING])
+        for request in list(islice(self.queues[WAITING].values(), rows)):
+            if not self._step_has_room():
+                break
+            if not self._waits_for_store(request) and not self._admit(request):
                 break
         return self._spans(list(self.queues[RUNNING].values()))
 

@@ -2,15 +2,15 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import grpc
 
 from engine.job import Job
-from engine.runner import Runner
-from engine.scheduler import RUNNING
+from engine.ranks import Ranks
+from engine.scheduler import LOADING, RUNNING
 from engine.worker import Worker
-from kvstore.ports import Port
 from prefill.scheduler import BOOTSTRAP, IN_FLIGHT, WAITING, PrefillScheduler
 from wire import relay_pb2 as pb
 from wire import rpc
@@ -30,8 +30,8 @@ class Lease:
 
 
 class PrefillWorker(Worker[PrefillScheduler]):
-    def __init__(self, scheduler: PrefillScheduler, runner: Runner, port: Port) -> None:
-        super().__init__(scheduler, runner, port)
+    def __init__(self, scheduler: PrefillScheduler, ranks: Ranks) -> None:
+        super().__init__(scheduler, ranks)
         # A lease may arrive before its request does, since they come by different connections.
         self._leases: dict[str, Lease] = {}
 
@@ -68,7 +68,7 @@ class PrefillWorker(Worker[PrefillScheduler]):
         for start in range(0, max(len(pages), 1), part_pages):
             async with self._port.lend(pages[start : start + part_pages]) as lent:
                 part = offer if start + part_pages >= len(pages) else pb.Offer()
-                part.endpoint = self._port.endpoint
+                part.endpoints[:] = [hello.endpoint for hello in self._ranks.hellos]
                 part.pages[:] = lent
                 await context.write(part)
                 if not isinstance(await context.read(), pb.Pull):
@@ -93,20 +93,19 @@ class PrefillWorker(Worker[PrefillScheduler]):
     def _start_io(self) -> None:
         for request, pages, last in self.scheduler.take_offers():
             lease = self._leases[request.id]
-            report = None
-            if last:
-                report = pb.PromptReport(
-                    handed_off=True,
-                    device_cached_tokens=request.cached_tokens,
-                    bootstrap_s=self.scheduler.time_in_s(request, BOOTSTRAP),
-                    waiting_s=self.scheduler.time_in_s(request, WAITING),
-                    # It has been in flight since its last step began.
-                    prefill_s=sum(
-                        self.scheduler.time_in_s(request, q) for q in (RUNNING, IN_FLIGHT)
-                    ),
-                )
+            report = self._prompt_report(self._jobs[request.id]) if last else None
             offer = pb.Offer(pages=pages, first_token=lease.first_token, report=report)
             self._send(lease.offers, offer)
+
+    def _prompt_report(self, job: Job) -> pb.PromptReport:
+        time_in_s = partial(self.scheduler.time_in_s, job.request)
+        report = job.report()
+        report.handed_off = True
+        report.bootstrap_s = time_in_s(BOOTSTRAP)
+        report.waiting_s = time_in_s(WAITING) + time_in_s(LOADING)
+        # It has been in flight since its last step began.
+        report.prefill_s = time_in_s(RUNNING) + time_in_s(IN_FLIGHT)
+        return report
 
     def _close_lease(self, lease: Lease) -> None:
         if lease.revoked:

@@ -67,7 +67,7 @@ class Answer:
 
     @property
     def cached_tokens(self) -> dict[str, int]:
-        return dict.fromkeys(TIERS, 0) | {"device": self._report.device_cached_tokens}
+        return {tier: getattr(self._report, f"{tier}_cached_tokens") for tier in TIERS}
 
     @property
     def recoveries(self) -> int:

@@ -9,10 +9,12 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.routing import Route
 
+from router.client import read_body
 from router.cluster import Cluster
 from router.endpoint import Endpoint
 from router.errors import ApiError, unknown_model
 from router.metrics import Metrics
+from router.schema import parse_flush
 from router.shapes import ChatShape, CompletionShape
 from router.tokenizer import Tokenizer
 from wire.settings import Settings
@@ -60,8 +62,7 @@ def create_app(settings: Settings, tokenizer: Tokenizer, cluster: Cluster) -> Fa
 
     @app.get("/admin/workers")
     async def workers(request: Request) -> dict[str, Any]:
-        if not (request.client and _is_loopback(request.client.host)):
-            raise ApiError(403, "/admin answers loopback clients only.")
+        _check_admin(request)
         return {
             "workers": [
                 {
@@ -75,6 +76,13 @@ def create_app(settings: Settings, tokenizer: Tokenizer, cluster: Cluster) -> Fa
             ]
         }
 
+    @app.post("/admin/flush")
+    async def flush(request: Request) -> dict[str, Any]:
+        _check_admin(request)
+        tiers = parse_flush(await read_body(request))
+        await cluster.flush(tiers)
+        return {"flushed": tiers}
+
     @app.exception_handler(ApiError)
     async def api_error(request: Request, error: ApiError) -> Response:
         return error.response()
@@ -85,6 +93,11 @@ def create_app(settings: Settings, tokenizer: Tokenizer, cluster: Cluster) -> Fa
         return ApiError(error.status_code, message).response(error.headers)
 
     return app
+
+
+def _check_admin(request: Request) -> None:
+    if not (request.client and _is_loopback(request.client.host)):
+        raise ApiError(403, "/admin answers loopback clients only.")
 
 
 def _is_loopback(host: str) -> bool:

@@ -31,13 +31,7 @@ class Client:
         self._streaming = False
 
     async def read_body(self) -> bytes:
-        request = Request(self._scope, self._receive)
-        _check_size(int(request.headers.get("content-length", 0)))
-        body = bytearray()
-        async for chunk in request.stream():
-            body += chunk
-            _check_size(len(body))
-        return bytes(body)
+        return await read_body(Request(self._scope, self._receive))
 
     async def disconnected(self) -> None:
         """Returns when the client has gone. Call it once the body has been read."""
@@ -68,6 +62,15 @@ class Client:
             )
         body = f"data: {data}\n\n".encode()
         await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+
+
+async def read_body(request: Request) -> bytes:
+    _check_size(int(request.headers.get("content-length", 0)))
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        _check_size(len(body))
+    return bytes(body)
 
 
 def _check_size(size_bytes: int) -> None:

@@ -17,6 +17,7 @@ from wire.settings import Role, Settings
 logger = logging.getLogger(__name__)
 
 REATTACH_INTERVAL_S = 2
+FLUSH_TIMEOUT_S = 120
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +111,22 @@ class Cluster:
             prefill_pool_tokens=min((info.pool_tokens for info in prefill), default=None),
         )
 
+    async def flush(self, tiers: Sequence[str]) -> None:
+        """In two rounds, so that no worker's write lands after another has cleared the store."""
+        self.check_ready()
+        try:
+            async with asyncio.timeout(FLUSH_TIMEOUT_S):
+                for asked in ([], tiers) if tiers else ([],):
+                    links = [link for link in self.workers.values() if link.ready]
+                    errors = await asyncio.gather(*(link.flush(asked) for link in links))
+                    for link, error in zip(links, errors, strict=True):
+                        if error:
+                            message = f"{link.worker_id} could not flush: {error}"
+                            raise ApiError(503, message, code="flush_failed")
+        except TimeoutError:
+            message = f"The flush did not finish in {FLUSH_TIMEOUT_S} s."
+            raise ApiError(503, message, code="flush_failed") from None
+
     def open_requests(self, link: Link) -> int:
         return self._placements[link.role].open_requests(link.worker_id) if link.ready else 0
 
@@ -194,6 +211,8 @@ class Cluster:
         self._placements[link.role].record_pages(
             link.worker_id, split_keys(update.stored), split_keys(update.evicted)
         )
+        for flushed in update.flushed:
+            link.flushed(flushed)
         for output in update.outputs:
             # An output may have crossed the request's abort on the way.
             if flight := self._flights.get(output.request_id):
@@ -225,8 +244,6 @@ class Cluster:
                 flight.decode.prefill_lost(flight.request_id)
         self._placements[link.role].remove_worker(link.worker_id)
         # Its queues and pages went with it; only its counters stay true.
-        link.stats = pb.Stats(
-            queued_requests=dict.fromkeys(link.stats.queued_requests, 0),
-            steps=link.stats.steps,
-            retractions=link.stats.retractions,
-        )
+        link.stats.queued_requests.update(dict.fromkeys(link.stats.queued_requests, 0))
+        link.stats.device.Clear()
+        link.stats.host.Clear()

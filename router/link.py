@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import itertools
+from collections.abc import AsyncIterator, Sequence
 
 import grpc
 
@@ -24,6 +25,8 @@ class Link:
         self.ready = False
         self._command = pb.Command()  # what has been queued since the last write
         self._queued = asyncio.Event()
+        self._flush_ids = itertools.count()
+        self._flushes: dict[int, asyncio.Queue[str]] = {}  # for the answer to each
         self._channel = open_channel(address)
         self._call = ATTACH.call(self._channel)
         self._writer = asyncio.create_task(self._write())
@@ -60,7 +63,24 @@ class Link:
         self._command.prefill_lost.append(request_id)
         self._queued.set()
 
+    async def flush(self, tiers: Sequence[str]) -> str:
+        """Returns why it failed, or an empty string."""
+        flush_id = next(self._flush_ids)
+        self._flushes[flush_id] = asyncio.Queue()
+        self._command.flush.add(id=flush_id, tiers=tiers)
+        self._queued.set()
+        try:
+            return await self._flushes[flush_id].get() if self.ready else "it was lost"
+        finally:
+            del self._flushes[flush_id]
+
+    def flushed(self, flushed: pb.Flushed) -> None:
+        if flushed.id in self._flushes:
+            self._flushes[flushed.id].put_nowait(flushed.error)
+
     async def close(self) -> None:
+        for answer in self._flushes.values():
+            answer.put_nowait("it was lost")
         self._writer.cancel()
         await self._channel.close()
 

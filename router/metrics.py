@@ -66,14 +66,24 @@ class _WorkerSeries(Collector):
         retractions = CounterMetricFamily(
             names.RETRACTIONS, "Requests pushed out for lack of pages", labels=["worker"]
         )
+        collectives = CounterMetricFamily(
+            names.EVENT_COLLECTIVES, "All-reduces for cache and transfer events", labels=["worker"]
+        )
+        store_errors = CounterMetricFamily(
+            names.STORE_ERRORS,
+            "Store operations that failed, stalled or were lost",
+            labels=["worker"],
+        )
         for worker_id, link in self._cluster.workers.items():
             stats = link.stats
             open_requests.add_metric([worker_id], self._cluster.open_requests(link))
             for queue, requests in sorted(stats.queued_requests.items()):
                 queued.add_metric([worker_id, queue], requests)
-            pages.add_metric([worker_id, "device", "free"], stats.free_pages)
-            pages.add_metric([worker_id, "device", "cached"], stats.cached_pages)
-            pages.add_metric([worker_id, "device", "held"], stats.held_pages)
+            for tier, counts in (("device", stats.device), ("host", stats.host)):
+                for state in ("free", "cached", "held"):
+                    pages.add_metric([worker_id, tier, state], getattr(counts, state))
             steps.add_metric([worker_id], stats.steps)
             retractions.add_metric([worker_id], stats.retractions)
-        yield from (open_requests, queued, pages, steps, retractions)
+            collectives.add_metric([worker_id], stats.event_collectives)
+            store_errors.add_metric([worker_id], stats.store_errors)
+        yield from (open_requests, queued, pages, steps, retractions, collectives, store_errors)

@@ -22,7 +22,7 @@ class _Worker:
     last_turn: int = 0
 
     def missing_tokens(self, keys: Sequence[PageKey], prompt_tokens: int) -> int:
-        # A worker holds a page only with all those before it, so its matches come first.
+        # Workers evict a prefix from its tail, so matches come first. A rare gap costs a hit.
         held_pages = bisect_left(keys, True, key=lambda key: key not in self.pages)
         return prompt_tokens - held_pages * self.page_size
 

@@ -14,6 +14,7 @@ from pydantic import (
 from pydantic_core import from_json
 
 from router.errors import ApiError
+from wire.metrics import TIERS
 
 MAX_MESSAGES = 16_384
 MAX_CONTENT_PARTS = 16_384  # in all messages together
@@ -214,14 +215,16 @@ class ChatBody(Body):
 AnyBody = ChatBody | CompletionBody
 
 
+def parse_flush(raw: bytes) -> list[str]:
+    """The tiers to drop. There is no default, since dropping the store cannot be undone."""
+    tiers = _json_object(raw or b"{}").get("tiers")
+    if not isinstance(tiers, list) or not all(tier in TIERS for tier in tiers):
+        raise ApiError(400, f"tiers must be a list of any of {', '.join(TIERS)}.", "tiers")
+    return [tier for tier in TIERS if tier in tiers]
+
+
 def parse_body(schema: type[AnyBody], raw: bytes) -> AnyBody:
-    try:
-        # This parser also refuses lone surrogates, and nesting past 200 levels.
-        data = from_json(raw)
-    except ValueError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}.") from error
-    if not isinstance(data, dict):
-        raise ApiError(400, "The body must be a JSON object.")
+    data = _json_object(raw)
     for name, neutral_values in UNSUPPORTED_OPTIONS.items():
         if data.get(name) is not None and not any(_same(data[name], v) for v in neutral_values):
             message = f"{name} is not supported; leave it out."
@@ -233,6 +236,17 @@ def parse_body(schema: type[AnyBody], raw: bytes) -> AnyBody:
         param = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in first["loc"])[1:]
         cause = first["msg"].removeprefix("Value error, ")
         raise ApiError(400, f"{param}: {cause}.", param) from None
+
+
+def _json_object(raw: bytes) -> dict[str, Any]:
+    try:
+        # This parser also refuses lone surrogates, and nesting past 200 levels.
+        data = from_json(raw)
+    except ValueError as error:
+        raise ApiError(400, f"The body is not valid JSON: {error}.") from error
+    if not isinstance(data, dict):
+        raise ApiError(400, "The body must be a JSON object.")
+    return data
 
 
 def _same(value: object, neutral: object) -> bool:

@@ -2,21 +2,24 @@
 
 from decode.scheduler import DecodeScheduler
 from engine.scheduler import Request
-from kvstore.full_attention import FullAttention
-from kvstore.tree import RadixTree
+from kvstore.tiers import Tiers, TierSizes
 from prefill.scheduler import PrefillScheduler
 from wire.keys import page_keys
 
 PAGE = 4
 
 
-def prefill_scheduler(pages, chunk_tokens=8):
-    return PrefillScheduler(RadixTree([FullAttention(pages)]), PAGE, chunk_tokens, 100)
+def make_tiers(pages, host_pages=0, kept_pages=None, **options):
+    kept_pages = host_pages if kept_pages is None else kept_pages
+    return Tiers(TierSizes(pages, host_pages, kept_pages), **options)
 
 
-def decode_scheduler(pages, chunk_tokens=64, max_running_requests=100):
-    tree = RadixTree([FullAttention(pages)])
-    return DecodeScheduler(tree, PAGE, chunk_tokens, max_running_requests)
+def prefill_scheduler(pages, chunk_tokens=8, **tiers):
+    return PrefillScheduler(make_tiers(pages, **tiers), PAGE, chunk_tokens, 100)
+
+
+def decode_scheduler(pages, chunk_tokens=64, max_running_requests=100, **tiers):
+    return DecodeScheduler(make_tiers(pages, **tiers), PAGE, chunk_tokens, max_running_requests)
 
 
 def add(scheduler, name, prompt, max_tokens=1):
@@ -31,5 +34,5 @@ def step(scheduler):
     for span in spans:
         scheduler.record(span)
         span.request.output_tokens += span.samples
-    scheduler.tree.check()
+    scheduler.tiers.check()
     return [(span.request.id, span.start_token, span.end_token) for span in spans]

@@ -20,14 +20,24 @@ REFUSED: Finish
 HANDED_OFF: Finish
 
 class Command(_message.Message):
-    __slots__ = ("submit", "abort", "prefill_lost")
+    __slots__ = ("submit", "abort", "prefill_lost", "flush")
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     ABORT_FIELD_NUMBER: _ClassVar[int]
     PREFILL_LOST_FIELD_NUMBER: _ClassVar[int]
+    FLUSH_FIELD_NUMBER: _ClassVar[int]
     submit: _containers.RepeatedCompositeFieldContainer[Submit]
     abort: _containers.RepeatedScalarFieldContainer[str]
     prefill_lost: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, submit: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., abort: _Optional[_Iterable[str]] = ..., prefill_lost: _Optional[_Iterable[str]] = ...) -> None: ...
+    flush: _containers.RepeatedCompositeFieldContainer[Flush]
+    def __init__(self, submit: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., abort: _Optional[_Iterable[str]] = ..., prefill_lost: _Optional[_Iterable[str]] = ..., flush: _Optional[_Iterable[_Union[Flush, _Mapping]]] = ...) -> None: ...
+
+class Flush(_message.Message):
+    __slots__ = ("id", "tiers")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    tiers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[int] = ..., tiers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Submit(_message.Message):
     __slots__ = ("request_id", "prompt", "cache_salt", "sampling", "max_tokens", "stop_token_ids", "prefill_address")
@@ -64,18 +74,28 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("info", "outputs", "stored", "evicted", "stats")
+    __slots__ = ("info", "outputs", "stored", "evicted", "stats", "flushed")
     INFO_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     STORED_FIELD_NUMBER: _ClassVar[int]
     EVICTED_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
+    FLUSHED_FIELD_NUMBER: _ClassVar[int]
     info: WorkerInfo
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     stored: bytes
     evicted: bytes
     stats: Stats
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., stored: _Optional[bytes] = ..., evicted: _Optional[bytes] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ...) -> None: ...
+    flushed: _containers.RepeatedCompositeFieldContainer[Flushed]
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., stored: _Optional[bytes] = ..., evicted: _Optional[bytes] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., flushed: _Optional[_Iterable[_Union[Flushed, _Mapping]]] = ...) -> None: ...
+
+class Flushed(_message.Message):
+    __slots__ = ("id", "error")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    error: str
+    def __init__(self, id: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
     __slots__ = ("chain_seed", "page_size", "pool_tokens", "max_model_len", "vocab_size", "node", "pids")
@@ -96,7 +116,7 @@ class WorkerInfo(_message.Message):
     def __init__(self, chain_seed: _Optional[bytes] = ..., page_size: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., node: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("queued_requests", "free_pages", "cached_pages", "held_pages", "steps", "retractions")
+    __slots__ = ("queued_requests", "device", "host", "steps", "retractions", "event_collectives", "store_errors")
     class QueuedRequestsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -105,18 +125,30 @@ class Stats(_message.Message):
         value: int
         def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
     QUEUED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
-    FREE_PAGES_FIELD_NUMBER: _ClassVar[int]
-    CACHED_PAGES_FIELD_NUMBER: _ClassVar[int]
-    HELD_PAGES_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     RETRACTIONS_FIELD_NUMBER: _ClassVar[int]
+    EVENT_COLLECTIVES_FIELD_NUMBER: _ClassVar[int]
+    STORE_ERRORS_FIELD_NUMBER: _ClassVar[int]
     queued_requests: _containers.ScalarMap[str, int]
-    free_pages: int
-    cached_pages: int
-    held_pages: int
+    device: Pages
+    host: Pages
     steps: int
     retractions: int
-    def __init__(self, queued_requests: _Optional[_Mapping[str, int]] = ..., free_pages: _Optional[int] = ..., cached_pages: _Optional[int] = ..., held_pages: _Optional[int] = ..., steps: _Optional[int] = ..., retractions: _Optional[int] = ...) -> None: ...
+    event_collectives: int
+    store_errors: int
+    def __init__(self, queued_requests: _Optional[_Mapping[str, int]] = ..., device: _Optional[_Union[Pages, _Mapping]] = ..., host: _Optional[_Union[Pages, _Mapping]] = ..., steps: _Optional[int] = ..., retractions: _Optional[int] = ..., event_collectives: _Optional[int] = ..., store_errors: _Optional[int] = ...) -> None: ...
+
+class Pages(_message.Message):
+    __slots__ = ("free", "cached", "held")
+    FREE_FIELD_NUMBER: _ClassVar[int]
+    CACHED_FIELD_NUMBER: _ClassVar[int]
+    HELD_FIELD_NUMBER: _ClassVar[int]
+    free: int
+    cached: int
+    held: int
+    def __init__(self, free: _Optional[int] = ..., cached: _Optional[int] = ..., held: _Optional[int] = ...) -> None: ...
 
 class Output(_message.Message):
     __slots__ = ("request_id", "tokens", "report", "finish", "error")
@@ -145,7 +177,7 @@ class Token(_message.Message):
     def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class PromptReport(_message.Message):
-    __slots__ = ("handed_off", "device_cached_tokens", "transferred_tokens", "bootstrap_s", "waiting_s", "prefill_s", "transfer_s")
+    __slots__ = ("handed_off", "device_cached_tokens", "transferred_tokens", "bootstrap_s", "waiting_s", "prefill_s", "transfer_s", "host_cached_tokens", "store_cached_tokens")
     HANDED_OFF_FIELD_NUMBER: _ClassVar[int]
     DEVICE_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TRANSFERRED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -153,6 +185,8 @@ class PromptReport(_message.Message):
     WAITING_S_FIELD_NUMBER: _ClassVar[int]
     PREFILL_S_FIELD_NUMBER: _ClassVar[int]
     TRANSFER_S_FIELD_NUMBER: _ClassVar[int]
+    HOST_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STORE_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     handed_off: bool
     device_cached_tokens: int
     transferred_tokens: int
@@ -160,7 +194,9 @@ class PromptReport(_message.Message):
     waiting_s: float
     prefill_s: float
     transfer_s: float
-    def __init__(self, handed_off: bool = ..., device_cached_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ..., bootstrap_s: _Optional[float] = ..., waiting_s: _Optional[float] = ..., prefill_s: _Optional[float] = ..., transfer_s: _Optional[float] = ...) -> None: ...
+    host_cached_tokens: int
+    store_cached_tokens: int
+    def __init__(self, handed_off: bool = ..., device_cached_tokens: _Optional[int] = ..., transferred_tokens: _Optional[int] = ..., bootstrap_s: _Optional[float] = ..., waiting_s: _Optional[float] = ..., prefill_s: _Optional[float] = ..., transfer_s: _Optional[float] = ..., host_cached_tokens: _Optional[int] = ..., store_cached_tokens: _Optional[int] = ...) -> None: ...
 
 class Pull(_message.Message):
     __slots__ = ("request_id", "chain_seed", "first_page")
@@ -173,15 +209,15 @@ class Pull(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., chain_seed: _Optional[bytes] = ..., first_page: _Optional[int] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("endpoint", "pages", "first_token", "report", "confirmed")
-    ENDPOINT_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("endpoints", "pages", "first_token", "report", "confirmed")
+    ENDPOINTS_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     FIRST_TOKEN_FIELD_NUMBER: _ClassVar[int]
     REPORT_FIELD_NUMBER: _ClassVar[int]
     CONFIRMED_FIELD_NUMBER: _ClassVar[int]
-    endpoint: str
+    endpoints: _containers.RepeatedScalarFieldContainer[str]
     pages: _containers.RepeatedScalarFieldContainer[int]
     first_token: Token
     report: PromptReport
     confirmed: bool
-    def __init__(self, endpoint: _Optional[str] = ..., pages: _Optional[_Iterable[int]] = ..., first_token: _Optional[_Union[Token, _Mapping]] = ..., report: _Optional[_Union[PromptReport, _Mapping]] = ..., confirmed: bool = ...) -> None: ...
+    def __init__(self, endpoints: _Optional[_Iterable[str]] = ..., pages: _Optional[_Iterable[int]] = ..., first_token: _Optional[_Union[Token, _Mapping]] = ..., report: _Optional[_Union[PromptReport, _Mapping]] = ..., confirmed: bool = ...) -> None: ...

@@ -70,7 +70,10 @@ class Gpu:
         with torch.cuda.stream(self._capture_stream):
             work()
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, pool=self._graph_memory, stream=self._capture_stream):
+        # Otherwise a call from another thread, such as NCCL's watchdog, would break the capture.
+        with torch.cuda.graph(
+            graph, self._graph_memory, self._capture_stream, capture_error_mode="thread_local"
+        ):
             result = work()
 
         def replay() -> Tensor:

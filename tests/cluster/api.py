@@ -23,6 +23,11 @@ class Reply:
     def cached_tokens(self):
         return self.usage.prompt_tokens_details.cached_tokens
 
+    @property
+    def hits(self):
+        """By tier, leaving out those with none."""
+        return {tier: tokens for tier, tokens in self.kvrelay["cached_tokens"].items() if tokens}
+
 
 class Api:
     def __init__(self, url, folder):
@@ -75,6 +80,9 @@ class Api:
         assert_reference(self.folder, reply.prompt, reply.token_ids, reply.logprobs, greedy)
         # Otherwise a broken hand-off would hide behind the decode worker's own prefill.
         assert reply.kvrelay["recoveries"] == recoveries
+
+    def flush(self, *tiers):
+        self.http.post("/admin/flush", json={"tiers": tiers}).raise_for_status()
 
     def series(self, name, **labels):
         return read_series(self.http, name, **labels)

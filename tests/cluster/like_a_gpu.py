@@ -40,5 +40,8 @@ class LateRunner(CpuRunner):
 def act_like_a_gpu(monkeypatch):
     monkeypatch.setattr(LateRunner, "rows_planned_ahead", 0)
     monkeypatch.setattr(workers, "CpuRunner", LateRunner)
-    monkeypatch.setattr(workers, "open_port", lambda *a: pools.open_port(*a[:-1], EmulatedGpu()))
+    for opener in (pools.open_dock, pools.open_host_pool):
+        monkeypatch.setattr(
+            workers, opener.__name__, lambda *a, o=opener: o(*a[:-1], EmulatedGpu())
+        )
     monkeypatch.setattr(pools, "STAGING_SLOT_BYTES", 20_000)  # two of a tiny model's pages

@@ -2,18 +2,23 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
+import secrets
 import socket
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 from deploy.router_thread import running_router
 from deploy.workers import LoadedWorker, WorkerSpec
+from engine.meeting import RankLost
 from router.tokenizer import Tokenizer
 from tests.cluster.api import Api
 from tests.observing import wait_until
 from wire.settings import Settings
 
 POOL_TOKENS = 2048
+DEFAULTS = {"dtype": "float32", "threads": 1, "store": "none", "host_cache_tokens": 1024}
 
 
 @functools.cache
@@ -27,37 +32,56 @@ def on_worker_loop(coroutine):
     return asyncio.run_coroutine_threadsafe(coroutine, _worker_loop()).result()
 
 
+async def _cancel(task):
+    task.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await task
+
+
 class Rig(Api):
     def __init__(self, stack, folder, **options):
-        settings = Settings("tiny", **{"dtype": "float32", "threads": 1} | options)
+        settings = Settings("tiny", **DEFAULTS | options)
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
         self.workers, self.addresses, self._tasks = {}, {}, {}
-        stack.callback(self._stop_all)
+        stack.callback(self.stop)
         add_worker = stack.enter_context(running_router(settings, Tokenizer(folder), listener))
         for role in ("prefill", "decode"):
-            pages = (getattr(settings, f"{role}_cache_tokens") or POOL_TOKENS) // settings.page_size
             for index in range(getattr(settings, role)):
                 name = f"{role}-{index}"
-                on_worker_loop(
-                    self._start(name, WorkerSpec(role, folder, "127.0.0.1", settings), pages)
-                )
+                self._start_worker(name, WorkerSpec(role, folder, "127.0.0.1", settings))
                 add_worker(name, role, self.addresses[name])
         super().__init__(f"http://127.0.0.1:{listener.getsockname()[1]}", folder)
 
-    async def _start(self, name, spec, pages):
-        worker = self.workers[name] = LoadedWorker(spec, None).build(pages)
-        self.addresses[name] = await worker.listen(spec.host)
-        self._tasks[name] = asyncio.create_task(worker.run())
+    def _start_worker(self, name, spec):
+        settings, ranks = spec.settings, spec.settings.ranks(spec.role)
+        pool_tokens = getattr(settings, f"{spec.role}_cache_tokens") or POOL_TOKENS
+        sizes = [size // settings.page_size for size in (pool_tokens, settings.host_cache_tokens)]
+        spec = dataclasses.replace(spec, meeting=secrets.token_hex(16))
+        with ThreadPoolExecutor(ranks) as threads:
+            specs = [dataclasses.replace(spec, rank=rank) for rank in range(ranks)]
+            loaded = list(threads.map(LoadedWorker, specs, [None] * ranks))
+
+        async def start():
+            # Rank 0 last, since it waits for the others and they share this thread.
+            built = [rank.build(*sizes) for rank in reversed(loaded)][::-1]
+            self.workers[name] = built[0]
+            self.addresses[name] = await built[0].listen(spec.host)
+            self._tasks[name] = [asyncio.create_task(rank.run()) for rank in built]
+
+        on_worker_loop(start())
+
+    def stop_rank(self, name, rank):
+        on_worker_loop(_cancel(self._tasks[name][rank]))
 
     def stop_worker(self, name):
         """Raises whatever ended the worker's step loop, if anything did."""
-
-        async def stop(task):
-            task.cancel()
-            with contextlib.suppress(asyncio.CancelledError):
-                await task
-
-        on_worker_loop(stop(self._tasks.pop(name)))
+        first, *followers = self._tasks.pop(name)
+        try:
+            on_worker_loop(_cancel(first))
+        finally:
+            for task in followers:
+                with contextlib.suppress(RankLost):
+                    on_worker_loop(_cancel(task))
 
     @contextlib.contextmanager
     def paused(self, name):
@@ -77,8 +101,8 @@ class Rig(Api):
             wait_until(lambda: self.metric("open_requests", worker="decode-0") == len(prompts))
         return [future.result() for future in futures]
 
-    def _stop_all(self):
+    def stop(self):
         for name in list(self._tasks):
             with self.paused(name):
-                self.workers[name].scheduler.tree.check()
+                self.workers[name].scheduler.tiers.check()
             self.stop_worker(name)

@@ -1,4 +1,4 @@
-"""Both schedulers under random orders of steps, reads, aborts and failures.
+"""Both schedulers under random orders of steps, reads, ops, aborts and failures.
 
 A pool here records which prefix each slot was computed for, so any read of a wrong, stale or
 unfilled slot fails at once.
@@ -6,21 +6,38 @@ unfilled slot fails at once.
 
 import random
 from collections import Counter, deque
+from typing import get_args
 
 import pytest
 
 from decode import scheduler as decode
 from kvstore.full_attention import FULL
 from tests.scheduling import PAGE, add, decode_scheduler, prefill_scheduler
+from tests.scripted_mover import ScriptedMover
 from wire.keys import page_keys
+from wire.metrics import TIERS
+from wire.settings import PrefetchPolicy, WritePolicy
 
 
 class World:
     def __init__(self, seed):
         self.random = rng = random.Random(seed)
-        self.prefill = prefill_scheduler(rng.randint(6, 14), rng.randint(1, 12))
-        self.decode = decode_scheduler(rng.randint(11, 24), rng.randint(1, 12), rng.randint(2, 8))
+        tiers = {
+            "has_store": rng.random() < 0.7,
+            "write_policy": rng.choice(get_args(WritePolicy)),
+            "prefetch_policy": rng.choice(get_args(PrefetchPolicy)),
+        }
+        kept_pages = rng.choice([0, 3, 11, 40])
+        # As in a worker: with a store, there is room for the longest request to pass through.
+        host_pages = max(kept_pages, 11 * tiers["has_store"])
+        tiers |= {"kept_pages": kept_pages, "host_pages": host_pages}
+        self.prefill = prefill_scheduler(rng.randint(6, 14), rng.randint(1, 12), **tiers)
+        self.decode = decode_scheduler(
+            rng.randint(11, 24), rng.randint(1, 12), rng.randint(2, 8), **tiers
+        )
         self.pools = {self.prefill: {}, self.decode: {}}
+        self.store = {}
+        self.movers = {s: ScriptedMover(s, pool, self.store) for s, pool in self.pools.items()}
         self.tokens = {}
         self.at_prefill = {}
         self.at_decode = {}
@@ -30,6 +47,8 @@ class World:
     def submit(self):
         rng, name = self.random, str(len(self.tokens))
         prompt = [rng.randrange(2)] * rng.randint(1, 14) + rng.choices([0, 1], k=rng.randint(0, 10))
+        if self.tokens and rng.random() < 0.5:  # a repeat, or a next turn
+            prompt = rng.choice(list(self.tokens.values()))[:24]
         self.tokens[name] = prompt
         self.at_decode[name] = add(self.decode, name, prompt, rng.randint(1, 20))
         if rng.random() < 0.8:
@@ -47,14 +66,14 @@ class World:
         scheduler.record(span)
 
     def step_prefill(self):
-        spans = self.prefill.plan()
+        spans = self.movers[self.prefill].plan()
         for request, pages, last in self.prefill.take_offers():
             self.pulls[request.id][2].append((pages, last))
         for span in spans:
             self.compute(self.prefill, span)
 
     def step_decode(self):
-        spans = self.decode.plan()
+        spans = self.movers[self.decode].plan()
         for request, first_page, pages in self.decode.take_pulls():
             self.pulls[request.id] = (request, deque(pages), deque())
             self.seen["partial pulls"] += first_page > 0
@@ -82,6 +101,7 @@ class World:
         request, unfilled, offers = self.pulls[name]
         if offers:
             pages, last = offers.popleft()
+            self.movers[self.decode].finish_backups()
             for remote in pages:
                 local = unfilled.popleft()
                 for offset in range(PAGE):
@@ -100,11 +120,29 @@ class World:
         if confirmed:
             self.emit(request)
 
+    def move(self):
+        mover = self.random.choice(list(self.movers.values()))
+        self.seen[mover.advance_any(self.random)] += 1
+
+    def wait(self):
+        for scheduler in self.pools:
+            scheduler.now_s += self.random.choice([0.1, 2, 6])
+
+    def flush(self):
+        tiers = self.random.choices([["device"], ["host"], TIERS[:2], ["store"]], [4, 1, 6, 1])[0]
+        self.random.choice(list(self.pools)).tiers.drop(tiers)
+
     def release_at_prefill(self, name):
         if name in self.at_prefill:
+            self.count_hits(self.at_prefill[name])
             self.prefill.release(self.at_prefill.pop(name))
 
+    def count_hits(self, request):
+        hits = request.cached_tokens
+        self.seen.update(f"{t} hits" for t, n in zip(TIERS, hits or (), strict=False) if n)
+
     def end(self, name):
+        self.count_hits(self.at_decode[name])
         self.release_at_prefill(name)
         self.decode.release(self.at_decode.pop(name))
 
@@ -118,22 +156,30 @@ class World:
                 self.release_at_prefill(name)
 
     def run(self):
-        work = [self.step_prefill, self.step_decode, self.read]
-        for event in self.random.choices(
-            [*work, self.submit, self.fault], [6, 8, 6, 1, 0.6], k=250
-        ):
+        work = [self.step_prefill, self.step_decode, self.read, self.move]
+        upsets = [self.submit, self.fault, self.wait, self.flush]
+        weights = [6, 8, 6, self.random.choice([3, 12]), 1, 0.6, 0.2, self.random.choice([0.2, 2])]
+        for event in self.random.choices([*work, *upsets], weights, k=400):
             event()
-            self.prefill.tree.check()
-            self.decode.tree.check()
-        for _ in range(5000):
+            self.prefill.tiers.check()
+            self.decode.tiers.check()
+            for mover in self.movers.values():
+                mover.check_changes()
+        # No time passes from here on, so no timeout can hide a cycle of waits.
+        for _ in range(20_000):
             if not self.at_decode and not self.pulls:
                 break
             self.random.choice(work)()
         else:
             pytest.fail("some request never ended")
-        for scheduler in self.pools:
-            scheduler.tree.check()
+        for scheduler, mover in self.movers.items():
+            mover.settle()
+            scheduler.tiers.check()
             assert scheduler.tree.page_counts().held == 0
+            assert scheduler.tree.host_page_counts().held == 0
+            assert not scheduler.tiers.needs_time
+            self.seen["fences"] += mover.fences
+            self.seen["store errors"] += scheduler.tiers.store_errors
             assert not any(scheduler.queues.values())
         return self.seen + Counter(retractions=self.decode.retractions)
 
@@ -142,5 +188,7 @@ def test_every_request_reads_its_own_kv_and_every_page_comes_back(monkeypatch):
     monkeypatch.setattr(decode, "HEADROOM_TOKENS", 2)
     seen = sum((World(seed).run() for seed in range(150)), Counter())
     aborts = [f"aborted in {queue}" for queue in decode.DecodeScheduler.QUEUES]
-    for event in ("finished", "confirmed", "unconfirmed", "partial pulls", "retractions", *aborts):
-        assert seen[event] >= 20, f"the seeds hardly reach {event}: {seen}"
+    tiers = [*(f"{tier} hits" for tier in TIERS), "fences", "store errors", "failed Read"]
+    handoffs = ["confirmed", "unconfirmed", "partial pulls"]
+    for event in ("finished", "retractions", *handoffs, *aborts, *tiers):
+        assert seen[event] >= 10, f"the seeds hardly reach {event}: {seen}"

@@ -75,7 +75,7 @@ def test_the_youngest_is_retracted_and_resumes_first_with_no_hit_to_its_name(mon
     assert list(scheduler.queues[decode.RESERVATION]) == ["b", "c"]
     scheduler.release(old)
     assert step(scheduler) == [("b", 4, 9), ("c", 0, 1)]
-    assert young.cached_tokens == 0
+    assert young.cached_tokens == (0, 0, 0)
 
 
 def test_the_oldest_waits_for_a_pull_instead_of_being_retracted(monkeypatch):

@@ -19,6 +19,7 @@ def test_handed_off_answers_equal_transformers(tiny_model, gpu, monkeypatch):
     folder = tiny_model("llama3")
     settings = Settings(
         "tiny",
+        store="none",
         chunk_tokens=48,
         max_running_requests=2,
         prefill_cache_tokens=256,
@@ -46,7 +47,7 @@ def test_handed_off_answers_equal_transformers(tiny_model, gpu, monkeypatch):
         return len(tokens), report.device_cached_tokens, report.transferred_tokens
 
     async def story():
-        workers = [loaded[role].build(pages[role]) for role in ROLES]
+        workers = [loaded[role].build(pages[role], 0) for role in ROLES]
         async with attached(workers[0]) as prefill, attached(workers[1]) as decode:
             cold = random_prompt(0, 70)
             assert await ask(prefill, decode, cold) == (4, 0, 70)

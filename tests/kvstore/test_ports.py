@@ -1,21 +1,54 @@
 import asyncio
 import threading
+from concurrent.futures import Future
 
 import pytest
 import torch
 
-from kvstore.ports import DirectPort, StagedPort
+from kvstore.dock import Dock, Staging
+from kvstore.host_pool import copy_on_host
+from kvstore.layout import Shard
+from kvstore.mover import Mover
+from kvstore.ops import Fetch
+from kvstore.ports import StagedPort
 from kvstore.shm_transport import ShmTransport
 from kvstore.transport import TransferError
-from tests.gpu.emulated import EmulatedGpu
 
 PAGE_BYTES = 8
 
 
-def staged_port(pool, slot_pages, copy=None):
+def staged_port(pool, slot_pages, copy=copy_on_host):
     shm = ShmTransport(StagedPort.SLOTS * slot_pages * PAGE_BYTES, lends=True)
-    staging = torch.frombuffer(shm.memory, dtype=torch.int64)[:, None]
-    return StagedPort(pool, DirectPort(staging, shm), copy or EmulatedGpu().copy)
+    staging = Staging(torch.frombuffer(shm.memory, dtype=torch.int64)[:, None], copy)
+    mover = Mover(Dock(pool, shm, staging, Shard(), 1), None, None)
+
+    async def run(op):
+        ended = Future()
+        ended.set_running_or_notify_cancel()
+        mover.start(op, ended.set_result)
+        return await asyncio.wrap_future(ended)
+
+    port = StagedPort(run, len(staging.pages))
+    port.pool, port.endpoints = pool, [shm.endpoint]
+    return port
+
+
+@pytest.mark.parametrize(("heads", "sizes"), [(4, [1, 2, 4, 8]), (6, [1, 2, 3, 6, 12])])
+def test_every_rank_reads_its_own_heads_whatever_the_peers_size(heads, sizes):
+    whole = torch.arange(5 * heads).view(5, heads)
+
+    def dock(shard, content):
+        content = content[:, shard.kv_heads(heads)]
+        shm = ShmTransport(content.nbytes, lends=True)
+        pool = torch.frombuffer(shm.memory, dtype=torch.int64).view_as(content).copy_(content)
+        return Dock(pool, shm, None, shard, heads)
+
+    for lenders in sizes:
+        endpoints = [dock(Shard(rank, lenders), whole).endpoint for rank in range(lenders)]
+        for shard in (Shard(rank, readers) for readers in sizes for rank in range(readers)):
+            reader = dock(shard, torch.zeros_like(whole))
+            reader.fetch(Fetch(endpoints, [3, 4, 1], [0, 1, 2]))
+            assert reader.pool[:3].equal(whole[[3, 4, 1]][:, shard.kv_heads(heads)])
 
 
 def test_more_transfers_than_slots_all_arrive_whatever_the_slot_sizes():
@@ -25,7 +58,7 @@ def test_more_transfers_than_slots_all_arrive_whatever_the_slot_sizes():
 
     async def move(start):
         async with lender.lend(order[start : start + 5]) as lent:
-            await reader.fetch(lender.endpoint, lent, range(start, start + 5))
+            await reader.fetch(lender.endpoints, lent, range(start, start + 5))
 
     async def move_all():
         await asyncio.gather(*map(move, range(0, 200, 5)))
@@ -43,7 +76,7 @@ def test_a_cancelled_loans_copy_cannot_land_in_the_next_loan(monkeypatch):
         started.set()
         if first:
             go.wait()
-        EmulatedGpu().copy(pairs)
+        copy_on_host(pairs)
         if first:
             landed.set()
 
@@ -53,7 +86,7 @@ def test_a_cancelled_loans_copy_cannot_land_in_the_next_loan(monkeypatch):
     async def lend(page):
         async with lender.lend([page]) as lent:
             await asyncio.to_thread(landed.wait)
-            await reader.fetch(lender.endpoint, lent, [0])
+            await reader.fetch(lender.endpoints, lent, [0])
 
     async def story():
         cancelled = asyncio.create_task(lend(1))
@@ -73,7 +106,7 @@ def test_a_failed_fetch_ends_only_when_all_its_strands_have():
     async def story():
         async with lender.lend(range(4)) as lent:
             with pytest.raises(TransferError):
-                await reader.fetch(lender.endpoint, [10**6, *lent[1:]], range(4))
+                await reader.fetch(lender.endpoints, [10**6, *lent[1:]], range(4))
             return reader.pool.flatten().tolist()
 
     assert asyncio.run(story()) == [0, 2, 3, 4]

@@ -35,7 +35,7 @@ def test_cached_pages_are_offered_before_any_compute_and_the_last_token_is_compu
     again = add(scheduler, "b", range(12))
     scheduler.reserved(again, first_page=0)
     [span] = scheduler.plan()
-    assert (span.start_token, again.cached_tokens) == (8, 8)
+    assert (span.start_token, again.cached_tokens) == (8, (8, 0, 0))
     assert offers(scheduler) == [("b", [0, 1], False)]
 
 
@@ -68,7 +68,7 @@ def test_time_is_charged_to_the_queue_that_it_was_spent_in():
     scheduler.now_s = 5
     scheduler.plan()
     scheduler.now_s = 10
-    assert [scheduler.time_in_s(request, queue) for queue in scheduler.QUEUES] == [2, 3, 5, 0]
+    assert [scheduler.time_in_s(request, queue) for queue in scheduler.QUEUES] == [2, 3, 0, 5, 0]
 
 
 def test_a_prompt_larger_than_the_pool_is_refused():

@@ -55,7 +55,7 @@ class StandIn:
             "node": "node-a",
             "pids": [41, 42],
         }
-        stats = pb.Stats(queued_requests={"waiting": 0}, free_pages=256)
+        stats = pb.Stats(queued_requests={"waiting": 0}, device=pb.Pages(free=256))
         self._updates.put_nowait(pb.Update(info=pb.WorkerInfo(**usual | info), stats=stats))
 
     async def start(self):

@@ -183,7 +183,7 @@ def test_losing_decode_in_a_stream_raises_in_the_client(make_rig, background, pa
     with pytest.raises(openai.APIError, match="decode-0 was lost"):
         next(chunks)
     assert rig.metric("requests_total", outcome="failed") == 1
-    assert rig.series("kv_pages", worker="decode-0") == [0, 0, 0]
+    assert rig.series("kv_pages", worker="decode-0") == [0] * 6
     assert rig.http.get("/ready").status_code == 200
     assert [rig.create(path).kvrelay["decode_worker"] for _ in range(2)] == ["decode-1"] * 2
 

@@ -42,12 +42,17 @@ def test_counters_equal_the_sums_of_usage(rig, reference):
 
 
 def test_a_workers_series_are_its_last_stats(rig):
-    pages = {"free_pages": 4, "cached_pages": 5, "held_pages": 6}
-    rig.decode.push(stats=pb.Stats(queued_requests={"running": 3}, **pages, steps=7, retractions=8))
+    pages = {
+        "device": {"free": 4, "cached": 5, "held": 6},
+        "host": {"free": 1, "cached": 2, "held": 3},
+    }
+    counters = {"steps": 7, "retractions": 8, "event_collectives": 9, "store_errors": 10}
+    rig.decode.push(stats=pb.Stats(queued_requests={"running": 3}, **pages, **counters))
     wait_until(lambda: rig.metric("steps_total", worker="decode-0") == 7)
     rig.create(TEXT)  # its updates carry no stats
     assert rig.metric("queued_requests", worker="decode-0", queue="running") == 3
-    assert rig.metric("retractions_total", worker="decode-0") == 8
-    for state in ("free", "cached", "held"):
-        labels = {"worker": "decode-0", "tier": "device", "state": state}
-        assert rig.metric("kv_pages", **labels) == pages[f"{state}_pages"]
+    for name, value in counters.items():
+        assert rig.metric(f"{name}_total", worker="decode-0") == value
+    for tier, counts in pages.items():
+        for state, count in counts.items():
+            assert rig.metric("kv_pages", worker="decode-0", tier=tier, state=state) == count

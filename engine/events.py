@@ -1,0 +1,42 @@
+"""What rank 0 tells the other ranks, and the one vector in which all agree on what has happened."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from engine.batch import Row
+from kvstore.ops import Status
+
+
+class Hello(NamedTuple):
+    """The only message to rank 0."""
+
+    pid: int
+    endpoint: str
+    staging_pages: int
+    chain_seed: bytes
+
+
+class Forward(NamedTuple):
+    rows: Sequence[Row]
+    fenced: bool  # it may overwrite the sources of backups, so it waits for them
+
+
+class Check(NamedTuple):
+    """Every rank puts these ops' statuses into one vector, and reduces it."""
+
+    op_ids: Sequence[int]
+
+
+def event_vector(statuses: Sequence[Status]) -> torch.Tensor:
+    """Signed so that the minimum is the slowest rank's, and any rank's failure."""
+    rows = [(s.ended, s.pages, not s.error, -int(s.elapsed_s * 1e6)) for s in statuses]
+    return torch.tensor(rows, dtype=torch.int64)
+
+
+def agreed_statuses(reduced: torch.Tensor, own: Sequence[Status]) -> list[Status]:
+    return [
+        Status(bool(ended), pages, "" if ok else s.error or "another rank failed", -minus_us / 1e6)
+        for (ended, pages, ok, minus_us), s in zip(reduced.tolist(), own, strict=True)
+    ]

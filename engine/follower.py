@@ -1,0 +1,83 @@
+"""A rank other than 0. It decides nothing, so it cannot diverge."""
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from queue import SimpleQueue
+
+from engine.events import Check, Forward, event_vector
+from engine.meeting import Meeting, RankLost
+from engine.ranks import hello_of
+from engine.runner import Runner
+from kvstore.mover import Mover
+from kvstore.ops import Cancel, Fetch, Op, Status
+
+_log = logging.getLogger(__name__)
+
+
+class Follower:
+    """Ops start the moment that they arrive, whatever this rank's steps are doing.
+
+    Rank 0 sends them once its own step has ended, and a step's last all-reduce follows every
+    rank's last use of its pages.
+    """
+
+    def __init__(self, meeting: Meeting, runner: Runner, mover: Mover) -> None:
+        self._meeting = meeting
+        self._runner = runner
+        self._mover = mover
+        self._statuses: dict[int, Status] = {}  # by op id, until it has ended on every rank
+        self._steps: SimpleQueue[Forward | None] = SimpleQueue()
+        meeting.pipes[0].send(hello_of(runner, mover))
+
+    async def run(self) -> None:
+        """Follows until cancelled, or raises."""
+        loop, threads = asyncio.get_running_loop(), ThreadPoolExecutor(2, "follower")
+        try:
+            await asyncio.gather(
+                loop.run_in_executor(threads, self._listen),
+                loop.run_in_executor(threads, self._step),
+            )
+        finally:
+            self._steps.put(None)
+            self._meeting.leave()
+            self._mover.close()
+            threads.shutdown(wait=False)
+
+    def _listen(self) -> None:
+        while True:
+            try:
+                message = self._meeting.pipes[0].recv()
+            except (EOFError, OSError):
+                raise RankLost("rank 0 of this worker has ended") from None
+            match message:
+                case Forward():
+                    self._steps.put(message)
+                case Check():
+                    self._check(message)
+                case Cancel():
+                    self._mover.cancel(message.op_id)
+                case Op():
+                    self._statuses[message.id] = Status()
+                    self._mover.start(message, partial(self._note, message))
+
+    def _step(self) -> None:
+        while (step := self._steps.get()) is not None:
+            if step.fenced:
+                self._mover.await_backups()
+            wait = self._runner.launch(step.rows)
+            if not self._runner.overlaps:  # on a GPU, rank 0's waits set the pace
+                wait()
+
+    def _check(self, check: Check) -> None:
+        vector = event_vector([self._statuses[op_id] for op_id in check.op_ids])
+        self._meeting.reduce_events(vector).wait()
+        for op_id, (ended, *_) in zip(check.op_ids, vector.tolist(), strict=True):
+            if ended:
+                del self._statuses[op_id]
+
+    def _note(self, op: Op, status: Status) -> None:
+        self._statuses[op.id] = status
+        if status.error and isinstance(op, Fetch):  # rank 0 learns only that it failed
+            _log.warning("a read from the prefill worker failed: %s", status.error)

@@ -1,0 +1,142 @@
+"""Rank 0's hold on all the ranks of its worker, itself included."""
+
+import asyncio
+import os
+import pickle
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NoReturn
+
+from engine.batch import Row
+from engine.events import Check, Forward, Hello, agreed_statuses, event_vector
+from engine.meeting import Meeting, RankLost
+from engine.runner import Runner, Wait
+from kvstore.mover import Mover
+from kvstore.ops import Cancel, Op, Status
+from kvstore.ports import DirectPort, Port, StagedPort
+from wire.errors import StartupError
+
+
+def hello_of(runner: Runner, mover: Mover) -> Hello:
+    dock = mover.dock
+    return Hello(os.getpid(), dock.endpoint, dock.staging_pages, runner.model.chain_seed)
+
+
+@dataclass(slots=True)
+class _Open:
+    report: Callable[[Status], None]
+    own: Status
+    agreed: Status
+
+    @property
+    def may_have_moved(self) -> bool:
+        """No rank's news counts until this one has got as far."""
+        return self.own.ended or self.own.pages > self.agreed.pages
+
+
+class Ranks:
+    def __init__(self, meeting: Meeting, runner: Runner, mover: Mover) -> None:
+        """Blocks until the other ranks have their pools."""
+        self.runner = runner
+        self.hellos: list[Hello] = [hello_of(runner, mover), *(p.recv() for p in meeting.pipes)]
+        if len({hello.chain_seed for hello in self.hellos}) > 1:
+            raise StartupError("the ranks of a worker loaded different weights")
+        if len({hello.staging_pages for hello in self.hellos}) > 1:
+            raise StartupError("only some of a worker's GPUs have RDMA; set MC_FORCE_TCP=1")
+        self.port: Port = DirectPort(self._run, len(mover.dock.pool))
+        if mover.dock.staging_pages:
+            self.port = StagedPort(self._run, mover.dock.staging_pages)
+        self.collectives = 0
+        # Called, from any thread, when a check has become worth making.
+        self.on_news: Callable[[], None] = lambda: None
+        self._meeting = meeting
+        self._mover = mover
+        self._open: dict[int, _Open] = {}  # by op id; one rank needs no agreement, and keeps none
+        self._lock = threading.RLock()  # so that every rank starts ops in one order
+
+    def launch(self, rows: Sequence[Row], *, fenced: bool) -> Wait:
+        self._send(Forward(rows, fenced))
+        if fenced:
+            self._mover.await_backups()
+        return self.runner.launch(rows)
+
+    def start(self, op: Op, report: Callable[[Status], None]) -> None:
+        """From any thread. `report` is called from any, with what holds for every rank."""
+        with self._lock:
+            if self._meeting.pipes:
+                self._open[op.id] = _Open(report, Status(), Status())
+                report = partial(self._note_own, self._open[op.id])
+            self._send(op)
+            self._mover.start(op, report)
+
+    def cancel(self, cancel: Cancel) -> None:
+        self._send(cancel)
+        self._mover.cancel(cancel.op_id)
+
+    def begin_check(self) -> Callable[[], bool] | None:
+        """Starts the one all-reduce for all ops, unless none can have moved.
+
+        Returns the wait for it, which makes the reports and says whether there were any.
+        """
+        with self._lock:
+            ops = {op_id: op for op_id, op in self._open.items() if op.may_have_moved}
+        if not ops:
+            return None
+        own = [op.own for op in ops.values()]
+        self._send(Check(list(ops)))
+        work = self._meeting.reduce_events(vector := event_vector(own))
+        self.collectives += 1
+
+        def wait() -> bool:
+            work.wait()
+            moved = False
+            for (op_id, op), status in zip(ops.items(), agreed_statuses(vector, own), strict=True):
+                if status.ended:
+                    with self._lock:
+                        del self._open[op_id]
+                if status.ended or status.pages > op.agreed.pages:
+                    op.agreed, moved = status, True
+                    op.report(status)
+            return moved
+
+        return wait
+
+    async def watch(self) -> NoReturn:
+        """Raises once another rank is gone, which a step might never notice."""
+        loop, lost = asyncio.get_running_loop(), asyncio.Event()
+        for pipe in self._meeting.pipes:
+            loop.add_reader(pipe, lost.set)  # they send nothing more, so it is the pipe's end
+        try:
+            await lost.wait()
+        finally:
+            for pipe in self._meeting.pipes:
+                loop.remove_reader(pipe)
+        raise RankLost("another rank of this worker has ended")
+
+    def close(self) -> None:
+        self._meeting.leave()
+        self._mover.close()
+
+    async def _run(self, op: Op) -> Status:
+        loop = asyncio.get_running_loop()
+        ended: asyncio.Queue[Status] = asyncio.Queue()
+
+        def report(status: Status) -> None:
+            if status.ended:
+                loop.call_soon_threadsafe(ended.put_nowait, status)
+
+        self.start(op, report)
+        return await ended.get()
+
+    def _note_own(self, op: _Open, status: Status) -> None:
+        op.own = status
+        self.on_news()
+
+    def _send(self, message: object) -> None:
+        if self._meeting.pipes:
+            pickled = pickle.dumps(message)
+            with self._lock:
+                for pipe in self._meeting.pipes:
+                    pipe.send_bytes(pickled)

@@ -1,0 +1,58 @@
+"""Orders copies from the device to host memory."""
+
+from kvstore.component import Component, Node
+from kvstore.ops import Backup
+from kvstore.tree import RadixTree
+
+
+class Backups:
+    """A copy is in the tree from the moment that it is ordered, since later ops wait for it.
+
+    It locks nothing on the device. If its source is evicted first, the next step waits instead.
+    """
+
+    def __init__(self, tree: RadixTree, device: Component) -> None:
+        self._tree = tree
+        self._device = device
+        self._next = Backup([], [])
+        self._sources: dict[int, Backup] = {}  # each device page's last unfinished copy
+        self._fenced = False
+
+    def lacking_pages(self, node: Node) -> int:
+        return max(0, len(self._device.pages(node)) - len(self._tree.host.pages(node)))
+
+    def back_up(self, node: Node) -> None:
+        """Copies as much of what the host lacks of a node as there is room for."""
+        tree, host = self._tree, self._tree.host
+        sources = self._device.pages(node)[len(host.pages(node)) :]
+        if not sources:
+            return
+        hold = tree.hold(node, node.start_page)  # or making room could take its first pages
+        if sources := sources[: host.obtainable_pages]:
+            targets = tree.allocate_host(len(sources))
+            host.add(node, targets)
+            host.touch(node)
+            self._next.device_pages += sources
+            self._next.host_pages += targets
+            self._sources.update(dict.fromkeys(sources, self._next))
+        tree.let_go(hold)
+
+    def evicting(self, node: Node, keep_pages: int) -> None:
+        if not self._sources.keys().isdisjoint(self._device.pages(node)[keep_pages:]):
+            self._fenced = True
+
+    def take_fence(self) -> bool:
+        """Whether the next step may overwrite pages that are still to be copied."""
+        fenced, self._fenced = self._fenced, False
+        return fenced and bool(self._sources)
+
+    def take(self) -> list[Backup]:
+        if not self._next.device_pages:
+            return []
+        backup, self._next = self._next, Backup([], [])
+        return [backup]
+
+    def ended(self, backup: Backup) -> None:
+        for page in backup.device_pages:
+            if self._sources.get(page) is backup:
+                del self._sources[page]

@@ -1,0 +1,84 @@
+"""Which of the tree's pages are in host memory. The bytes are in kvstore/host_pool.py."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+
+from kvstore.component import Node
+from kvstore.pool import PagePool
+
+
+class HostTier:
+    """Unlike the device, it may hold a page without those before it.
+
+    Otherwise a decode worker could write out a new page only beside a copy of the whole prompt.
+    """
+
+    def __init__(self, total_pages: int) -> None:
+        self.pool = PagePool(total_pages)
+        self.evictable_pages = 0
+        # Least recently used first. A write's lock is no use, so locked nodes keep their place.
+        self._pages: OrderedDict[Node, list[int]] = OrderedDict()
+        self._locks: Counter[Node] = Counter()
+
+    @property
+    def obtainable_pages(self) -> int:
+        return self.pool.free_pages + self.evictable_pages
+
+    def pages(self, node: Node) -> Sequence[int]:
+        return self._pages.get(node, ())
+
+    def add(self, node: Node, pages: Sequence[int]) -> None:
+        """Takes the pages that follow those that the node has."""
+        self._pages.setdefault(node, []).extend(pages)
+        if node not in self._locks:
+            self.evictable_pages += len(pages)
+
+    def touch(self, node: Node) -> None:
+        """Ancestors go behind the node, so that a prefix is evicted from its tail."""
+        for used in node.upwards():
+            if used in self._pages:
+                self._pages.move_to_end(used)
+
+    def is_locked(self, node: Node) -> bool:
+        return node in self._locks
+
+    def lock(self, node: Node) -> None:
+        self._locks[node] += 1
+        if self._locks[node] == 1:
+            self.evictable_pages -= len(self.pages(node))
+
+    def unlock(self, node: Node) -> None:
+        self._locks[node] -= 1
+        if not self._locks[node]:
+            del self._locks[node]
+            self.evictable_pages += len(self.pages(node))
+
+    def split(self, head: Node, tail: Node) -> None:
+        if tail in self._locks:
+            self._locks[head] = self._locks[tail]
+        if pages := self._pages.get(tail):
+            self._pages[head] = pages[: len(head.keys)]
+            del pages[: len(head.keys)]
+            if not pages:
+                del self._pages[tail]
+            self.touch(head)
+
+    def victim(self) -> Node:
+        return next(node for node in self._pages if node not in self._locks)
+
+    def trim(self, node: Node, keep_pages: int) -> None:
+        pages = self._pages[node]
+        self.pool.free(pages[keep_pages:])
+        self.evictable_pages -= len(pages) - keep_pages
+        del pages[keep_pages:]
+        if not pages:
+            del self._pages[node]
+
+    def check(self, nodes: Sequence[Node], locks: Counter[Node], loose: Sequence[int]) -> None:
+        """`loose` pages are allocated, and not yet any node's."""
+        assert self._pages.keys() | self._locks.keys() <= set(nodes)
+        assert all(0 < len(pages) <= len(node.keys) for node, pages in self._pages.items())
+        assert dict(self._locks) == dict(locks)
+        self.pool.check([*loose, *(page for pages in self._pages.values() for page in pages)])
+        unlocked = self._pages.keys() - locks.keys()
+        assert self.evictable_pages == sum(len(self._pages[node]) for node in unlocked)

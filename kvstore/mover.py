@@ -1,0 +1,116 @@
+"""Carries out ops for one rank, on threads of its own."""
+
+import logging
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from kvstore.dock import Dock
+from kvstore.host_pool import HostPool
+from kvstore.lane import LANE_OPS
+from kvstore.ops import Backup, Clear, Fetch, Load, Lookup, Op, Read, Stage, Status, Write
+from kvstore.records import Records
+from kvstore.store import StoreError
+from kvstore.transport import TransferError
+
+# Threads by kind, so that a frozen store or peer holds up no other kind. One keeps ops in order.
+_THREADS: dict[type[Op], int] = {
+    Backup: 1,
+    Load: 1,
+    Stage: 1,
+    Fetch: 16,
+    Lookup: LANE_OPS,
+    Read: LANE_OPS,
+    Write: LANE_OPS,
+    Clear: 1,
+}
+_WARNING_INTERVAL_S = 10
+
+_log = logging.getLogger(__name__)
+
+
+class Mover:
+    def __init__(self, dock: Dock, host: HostPool, records: Records | None) -> None:
+        self.dock = dock
+        self._host = host
+        self._records = records
+        self._executors = {
+            kind: ThreadPoolExecutor(threads, kind.__name__.lower())
+            for kind, threads in _THREADS.items()
+        }
+        self._last_backup: Future[Status] = Future()
+        self._last_backup.set_result(Status())
+        self._wanted: set[int] = set()  # started, and neither ended nor cancelled
+        self._warned_s = -float("inf")
+
+    def start(self, op: Op, report: Callable[[Status], None]) -> None:
+        """Returns at once. `report` is called from another thread, last with `ended`."""
+        self._wanted.add(op.id)
+        future = self._executors[type(op)].submit(self._run, op, self._last_backup, report)
+        if isinstance(op, Backup):
+            self._last_backup = future
+
+    def cancel(self, op_id: int) -> None:
+        self._wanted.discard(op_id)
+
+    def await_backups(self) -> None:
+        _check_backup(self._last_backup)
+
+    def close(self) -> None:
+        for executor in self._executors.values():
+            executor.shutdown(wait=False, cancel_futures=True)
+
+    def _run(self, op: Op, backup: Future[Status], report: Callable[[Status], None]) -> Status:
+        pages, error = 0, ""
+        started_s = time.monotonic()
+        try:
+            if not isinstance(op, Lookup):
+                _check_backup(backup)
+            started_s = time.monotonic()
+            for pages in self._work(op):
+                if op.id not in self._wanted:
+                    break
+                report(Status(pages=pages))
+        except TransferError as failure:
+            error = str(failure)
+        except StoreError as failure:
+            error = str(failure)
+            self._warn(f"a {type(op).__name__.lower()} of the store failed: {error}")
+        except Exception as failure:  # an op that never ended would hold its pages for ever
+            error = repr(failure)
+            _log.exception("a %s raised", type(op).__name__.lower())
+        self._wanted.discard(op.id)
+        report(status := Status(True, pages, error, time.monotonic() - started_s))
+        return status
+
+    def _work(self, op: Op) -> Iterable[int]:
+        records = self._records
+        match op:
+            case Backup():
+                self._host.back_up(op.device_pages, op.host_pages)
+            case Load():
+                self._host.load(op.host_pages, op.device_pages)
+            case Stage():
+                self.dock.stage(op)
+            case Fetch():
+                self.dock.fetch(op)
+            case Lookup() if records:
+                return records.look_up(op.pages)
+            case Read() if records:
+                return records.read(op.pages, op.host_pages)
+            case Write() if records:
+                return records.write(op.pages, op.host_pages)
+            case Clear() if records:
+                records.clear()
+        return ()
+
+    def _warn(self, text: str) -> None:
+        if time.monotonic() - self._warned_s > _WARNING_INTERVAL_S:
+            self._warned_s = time.monotonic()
+            _log.warning("%s", text)
+
+
+def _check_backup(backup: Future[Status]) -> None:
+    # The tree already counts on its pages, so nothing after a failed one may succeed.
+    if error := backup.result().error:
+        raise RuntimeError(f"an earlier copy to host memory failed: {error}")

@@ -1,0 +1,230 @@
+"""Decides what is read from the store into host memory, and how long a request waits for it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvstore.lane import Lane
+from kvstore.ops import Cancel, Lookup, Op, Order, Read, Status, StoredPage, stored_pages
+from kvstore.rates import Rates
+from kvstore.tree import Hold, RadixTree
+from wire.keys import PageKey
+from wire.settings import PrefetchPolicy
+
+# Under `timeout`, a request waits this long, plus the time that computing its pages would take.
+TIMEOUT_BASE_S = 1.0
+# Stands for that time until a step has been measured.
+_ASSUMED_PAGE_S = 0.005
+
+
+@dataclass(eq=False, slots=True)
+class Prefetch:
+    """One request's way through a lookup and a read."""
+
+    keys: Sequence[PageKey]
+    done: bool = False
+    op: Op | None = None  # in flight
+    local_pages: int = 0  # matched in the tree when the last op began
+    expected_pages: int = 0  # in the tree, or found in the store
+    read_pages: range = range(0)
+    reserved_pages: int = 0  # of host memory, for its read
+    turn_s: float | None = None  # since when it alone has kept the request from admission
+    retried: bool = False
+    timed_out: bool = False
+    hold: Hold | None = None
+
+
+class Prefetcher:
+    """Before a request's turn, what it reads is ordinary cache.
+
+    A request that still waits for its decode worker must hold nothing that another needs. From its
+    turn on it holds its pages, and it reads again what was evicted meanwhile.
+    """
+
+    def __init__(self, tree: RadixTree, policy: PrefetchPolicy, rates: Rates) -> None:
+        self.lookups: Lane[Prefetch] = Lane()
+        self.reads: Lane[Prefetch] = Lane()
+        self.starved = False  # a request's turn has come, and its read has no room
+        self.reserved_pages = 0  # for requests that are not yet admitted
+        self._tree = tree
+        self._policy = policy
+        self._rates = rates
+        self._to_look_up: dict[Prefetch, None] = {}
+        self._to_read: dict[Prefetch, None] = {}
+        self._at_turn: dict[Prefetch, None] = {}
+        self._orders: list[Order] = []
+
+    @property
+    def has_waiters(self) -> bool:
+        return bool(self._at_turn)
+
+    def begin(self, keys: Sequence[PageKey]) -> Prefetch:
+        prefetch = Prefetch(keys)
+        self._to_look_up[prefetch] = None
+        return prefetch
+
+    def is_ready(self, prefetch: Prefetch, now_s: float) -> bool:
+        """Asked when nothing else keeps the request from admission."""
+        if self._policy == "best-effort":
+            return True
+        if prefetch.turn_s is None:
+            prefetch.turn_s = now_s
+            self._at_turn[prefetch] = None
+        if prefetch.done and not prefetch.retried and self._has_lost_pages(prefetch):
+            prefetch.done, prefetch.retried, prefetch.turn_s = False, True, now_s
+            self._let_go(prefetch)
+            self._to_look_up[prefetch] = None
+        if prefetch in self._to_look_up and self._local_or_skip(prefetch, now_s) is None:
+            del self._to_look_up[prefetch]
+        return prefetch.done or prefetch.timed_out
+
+    def end(self, prefetch: Prefetch) -> None:
+        """The request is admitted or gone. What a read has brought so far stays cached."""
+        self.reads.errors += prefetch.timed_out and not prefetch.done
+        if isinstance(prefetch.op, Read):
+            self._orders.append(Cancel(prefetch.op.id))
+        for queue in (self._to_look_up, self._to_read, self._at_turn):
+            queue.pop(prefetch, None)
+        self._let_go(prefetch)
+        self._reserve(prefetch, 0)
+        prefetch.done = True
+
+    def expire(self, checked_s: float) -> None:
+        for lane in (self.lookups, self.reads):
+            for prefetch in lane.newly_stalled(checked_s):
+                prefetch.done = prefetch.retried = True
+        if self._policy == "timeout":
+            page_s = self._rates.compute.page_s or _ASSUMED_PAGE_S
+            for prefetch in self._at_turn:
+                assert prefetch.turn_s is not None
+                pages = max(0, prefetch.expected_pages - prefetch.local_pages)
+                if checked_s - prefetch.turn_s > TIMEOUT_BASE_S + pages * page_s:
+                    prefetch.timed_out = not prefetch.done
+
+    def take(self, now_s: float, *, stalled_writes: bool) -> list[Order]:
+        self.starved = False
+        while self._to_look_up and (self.lookups.has_room or self.lookups.blocked):
+            self._look_up(self._next(self._to_look_up), now_s)
+        # A stalled op may never return its pages, so nobody waits for room behind one.
+        patient = not (stalled_writes or self.reads.stalled_ops)
+        while self._to_read and (self.reads.has_room or self.reads.blocked):
+            if not self._read(self._next(self._to_read), now_s, patient=patient):
+                break
+        orders, self._orders = self._orders, []
+        return orders
+
+    def looked_up(self, lookup: Lookup, status: Status, now_s: float) -> None:
+        prefetch = self.lookups.hear(lookup, status, now_s)
+        if status.ended:
+            prefetch.op = None
+            if status.pages and not prefetch.done:
+                prefetch.expected_pages = prefetch.local_pages + status.pages
+                self._to_read[prefetch] = None
+            else:
+                prefetch.done = True
+
+    def read(self, read: Read, status: Status, now_s: float) -> None:
+        had_pages = self.reads.flights[read].pages
+        prefetch = self.reads.hear(read, status, now_s)
+        if status.pages > had_pages:
+            end_page = prefetch.local_pages + status.pages
+            keys = prefetch.keys[:end_page]
+            self._tree.insert_host(keys, read.host_pages[had_pages : status.pages])
+            prefetch.read_pages = range(min(prefetch.read_pages.start, end_page), end_page)
+            if prefetch in self._at_turn:
+                self._hold(prefetch, keys)
+        if status.ended:
+            self._tree.host.pool.free(read.host_pages[status.pages :])
+            self._rates.note_read(status.pages, status.elapsed_s, now_s)
+            prefetch.op, prefetch.done = None, True
+            prefetch.expected_pages = prefetch.local_pages + status.pages
+
+    def loose_pages(self) -> list[int]:
+        """Host pages that reads are still filling."""
+        reads = [(op, f.pages) for op, f in self.reads.flights.items() if isinstance(op, Read)]
+        return [page for read, pages in reads for page in read.host_pages[pages:]]
+
+    def _next(self, queue: dict[Prefetch, None]) -> Prefetch:
+        return next((each for each in self._at_turn if each in queue), None) or next(iter(queue))
+
+    def _has_lost_pages(self, prefetch: Prefetch) -> bool:
+        return self._tree.match_pages(prefetch.keys) < prefetch.expected_pages
+
+    def _local_or_skip(self, prefetch: Prefetch, now_s: float) -> int | None:
+        """The pages that need no store. None, with the prefetch done, if it is not worth asking."""
+        local_pages = prefetch.expected_pages = self._tree.match_pages(prefetch.keys)
+        if local_pages < len(prefetch.keys) and not self._skips(now_s):
+            return local_pages
+        prefetch.done = True
+        return None
+
+    def _skips(self, now_s: float) -> bool:
+        return self._policy != "wait-complete" and self._rates.computing_is_faster(now_s)
+
+    def _look_up(self, prefetch: Prefetch, now_s: float) -> None:
+        del self._to_look_up[prefetch]
+        local_pages = self._local_or_skip(prefetch, now_s)
+        if local_pages is not None and not self._gives_up(prefetch, self.lookups):
+            prefetch.local_pages = local_pages
+            lookup = Lookup(_stored(prefetch.keys, local_pages, len(prefetch.keys)))
+            self._start(prefetch, lookup, self.lookups, now_s)
+
+    def _read(self, prefetch: Prefetch, now_s: float, *, patient: bool) -> bool:
+        """Returns False if it must wait for room."""
+        tree = self._tree
+        start_page = tree.match_pages(prefetch.keys)
+        pages = 0 if self._skips(now_s) else prefetch.expected_pages - start_page
+        if pages > 0 and not self._gives_up(prefetch, self.reads):
+            at_turn = prefetch in self._at_turn
+            # Reading further ahead than this would evict what was read for those in front.
+            ahead_pages = tree.host.pool.total_pages // 2 - self.reserved_pages
+            if not at_turn and self.reserved_pages and pages > ahead_pages:
+                return False
+            self._hold(prefetch, prefetch.keys[:start_page])
+            if pages > tree.host.obtainable_pages and patient:
+                self._let_go(prefetch)
+                self.starved = at_turn
+                return False
+            if pages := min(pages, tree.host.obtainable_pages):
+                stored = _stored(prefetch.keys, start_page, start_page + pages)
+                self._start(prefetch, Read(stored, tree.allocate_host(pages)), self.reads, now_s)
+                self._reserve(prefetch, pages)
+                first_page = min([start_page, *prefetch.read_pages[:1]])
+                prefetch.local_pages, prefetch.read_pages = (
+                    start_page,
+                    range(first_page, start_page),
+                )
+            if not at_turn:
+                self._let_go(prefetch)
+        del self._to_read[prefetch]
+        if prefetch.op is None:
+            prefetch.done, prefetch.expected_pages = True, start_page
+        return True
+
+    def _gives_up(self, prefetch: Prefetch, lane: Lane[Prefetch]) -> bool:
+        if lane.blocked:
+            lane.errors += 1
+            prefetch.done = True
+        return lane.blocked
+
+    def _start(self, prefetch: Prefetch, op: Op, lane: Lane[Prefetch], now_s: float) -> None:
+        prefetch.op = op
+        lane.start(op, prefetch, now_s)
+        self._orders.append(op)
+
+    def _reserve(self, prefetch: Prefetch, pages: int) -> None:
+        self.reserved_pages += pages - prefetch.reserved_pages
+        prefetch.reserved_pages = pages
+
+    def _hold(self, prefetch: Prefetch, keys: Sequence[PageKey]) -> None:
+        hold = self._tree.hold_prefix(keys)
+        self._let_go(prefetch)
+        prefetch.hold = hold
+
+    def _let_go(self, prefetch: Prefetch) -> None:
+        if prefetch.hold is not None:
+            self._tree.let_go(prefetch.hold)
+            prefetch.hold = None
+
+
+def _stored(keys: Sequence[PageKey], start_page: int, end_page: int) -> list[StoredPage]:
+    return stored_pages(keys[start_page:end_page], keys[start_page - 1] if start_page else b"")

@@ -1,0 +1,110 @@
+"""Decides what is written to the store, in order of arrival."""
+
+from typing import NamedTuple
+
+from kvstore.backups import Backups
+from kvstore.component import Node
+from kvstore.lane import Lane
+from kvstore.ops import Status, Write, stored_pages
+from kvstore.tree import Hold, RadixTree
+
+
+class _Due(NamedTuple):
+    """The node may be split, grow or shrink while it waits, so its extent is noted."""
+
+    ticket: int
+    start_page: int
+    end_page: int
+
+
+class _Batch(NamedTuple):
+    first_ticket: int
+    holds: list[Hold]
+
+
+class Publisher:
+    """What waits here locks nothing, so a slow store loses writes and never holds up a request."""
+
+    def __init__(self, tree: RadixTree, backups: Backups) -> None:
+        self.last_ticket = 0
+        self.lane: Lane[_Batch] = Lane()
+        self._tree = tree
+        self._backups = backups
+        self._backlog: dict[Node, _Due] = {}
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._backlog)
+
+    def queue(self, node: Node) -> int:
+        """Returns a ticket for `has_finished`."""
+        self.last_ticket += 1
+        due = self._backlog.get(node) or _Due(self.last_ticket, node.start_page, 0)
+        self._backlog[node] = due._replace(end_page=node.start_page + self._cached_pages(node))
+        return due.ticket
+
+    def has_finished(self, ticket: int) -> bool:
+        """Whether every write up to the ticket's has landed, failed or stalled."""
+        open_tickets = [f.task.first_ticket for f in self.lane.flights.values() if not f.stalled]
+        if self._backlog:
+            open_tickets.append(next(iter(self._backlog.values())).ticket)
+        return all(ticket < open_ticket for open_ticket in open_tickets)
+
+    def take(self, now_s: float) -> list[Write]:
+        writes = []
+        while self._backlog and self.lane.has_room and (write := self._next_write(now_s)):
+            writes.append(write)
+        # Stalled writes may hold the very room that the backlog waits for.
+        if self._backlog and 0 < self.lane.stalled_ops == len(self.lane.flights):
+            self._backlog.clear()
+            self.lane.errors += 1
+        return writes
+
+    def report(self, write: Write, status: Status, now_s: float) -> None:
+        batch = self.lane.hear(write, status, now_s)
+        if not status.ended:
+            return
+        for hold in batch.holds:
+            if status.error:
+                for node in hold.nodes():
+                    node.published_pages = 0  # so that its next use tries again
+            self._tree.let_go(hold)
+
+    def _next_write(self, now_s: float) -> Write | None:
+        write, batch = Write([], []), _Batch(next(iter(self._backlog.values())).ticket, [])
+        # A stalled write keeps its pages, so it must not have the whole pool.
+        most_pages = self._tree.host.pool.total_pages // 4
+        while self._backlog and len(write.pages) <= most_pages:
+            last, due = next(iter(self._backlog.items()))
+            nodes = list(last.upwards(due.start_page))[::-1]
+            if not all(self._add(node, write, batch) for node in nodes):
+                break
+            del self._backlog[last]
+            if sum(map(self._cached_pages, nodes)) < due.end_page - due.start_page:
+                self.lane.errors += 1  # evicted before its turn came
+        if not write.pages:
+            return None
+        self.lane.start(write, batch, now_s)
+        return write
+
+    def _add(self, node: Node, write: Write, batch: _Batch) -> bool:
+        """Returns False if the host pool has no room for the node yet."""
+        tree, published_pages = self._tree, node.published_pages
+        if published_pages >= self._cached_pages(node):
+            return True
+        hold = tree.hold(node, node.start_page)
+        if self._backups.lacking_pages(node) > tree.host.obtainable_pages:
+            tree.let_go(hold)
+            return False
+        self._backups.back_up(node)
+        batch.holds.append(hold)
+        host_pages = tree.host.pages(node)
+        assert node.parent is not None
+        before = node.keys[:published_pages][-1:] or node.parent.keys[-1:] or [b""]
+        write.pages += stored_pages(node.keys[published_pages : len(host_pages)], before[0])
+        write.host_pages += host_pages[published_pages:]
+        node.published_pages = len(host_pages)
+        return True
+
+    def _cached_pages(self, node: Node) -> int:
+        return len(self._tree.host.pages(node)) + self._backups.lacking_pages(node)

@@ -1,0 +1,41 @@
+"""Measured speeds, which say whether a page is quicker to read or to compute."""
+
+# A store found slow is not read, and so not measured. Forgetting is how it gets another chance.
+STORE_MEMORY_S = 10.0
+# A shorter read measures latency, and says little of a long one.
+_LEAST_READ_PAGES = 4
+_DECAY = 0.75
+
+
+class _Pace:
+    """Seconds a page, over recent samples weighted by their size."""
+
+    def __init__(self) -> None:
+        self._pages = self._elapsed_s = 0.0
+
+    def add(self, pages: float, elapsed_s: float) -> None:
+        self._pages = self._pages * _DECAY + pages
+        self._elapsed_s = self._elapsed_s * _DECAY + elapsed_s
+
+    @property
+    def page_s(self) -> float:
+        """0 until measured."""
+        return self._pages and self._elapsed_s / self._pages
+
+
+class Rates:
+    def __init__(self) -> None:
+        self.compute = _Pace()
+        self._store = _Pace()
+        self._read_s = 0.0
+
+    def note_read(self, pages: int, elapsed_s: float, now_s: float) -> None:
+        if pages >= _LEAST_READ_PAGES:
+            if now_s - self._read_s > STORE_MEMORY_S:
+                self._store = _Pace()
+            self._store.add(pages, elapsed_s)
+            self._read_s = now_s
+
+    def computing_is_faster(self, now_s: float) -> bool:
+        recent = now_s - self._read_s <= STORE_MEMORY_S
+        return recent and 0 < self.compute.page_s < self._store.page_s
