@@ -3,14 +3,50 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from deploy import pools
+from kvstore.mooncake_store import MooncakeStore
 from tests.cluster.like_a_gpu import act_like_a_gpu
 from tests.cluster.rig import Rig
+from tests.mooncake_services import store_services
+
+WAIT = {"prefetch_policy": "wait-complete"}
 
 
 @pytest.fixture
 def make_rig(tiny_model):
     with contextlib.ExitStack() as stack:
-        yield lambda family="llama3", **settings: Rig(stack, tiny_model(family), **settings)
+
+        def make(family="llama3", folder=None, **settings):
+            return Rig(stack, folder or tiny_model(family), **settings)
+
+        yield make
+
+
+@pytest.fixture
+def files(tmp_path):
+    """Settings for a store of this test's own. A tiny model computes faster than it reads."""
+    return {"store": "file", "store_path": str(tmp_path / "pages"), **WAIT}
+
+
+@pytest.fixture
+def services(tmp_path, monkeypatch):
+    """A Mooncake store. Ask for it before `make_rig`, so that it outlives the workers."""
+    with store_services(tmp_path) as services, contextlib.ExitStack() as clients:
+        # A real worker's client ends with its process.
+        monkeypatch.setattr(
+            pools,
+            "MooncakeStore",
+            lambda *args: clients.enter_context(contextlib.closing(MooncakeStore(*args))),
+        )
+        services.settings = {"store": "mooncake", "store_address": services.address, **WAIT}
+        yield services
+
+
+@pytest.fixture(params=["file", "mooncake"])
+def either_store(request):
+    if request.param == "file":
+        return request.getfixturevalue("files")
+    return request.getfixturevalue("services").settings
 
 
 @pytest.fixture(params=[False, True], ids=["cpu", "like-a-gpu"])

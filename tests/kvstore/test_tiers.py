@@ -1,0 +1,227 @@
+"""The tiers' decisions, with every op's moment chosen by the test."""
+
+import pytest
+
+from kvstore.lane import STALL_S
+from kvstore.ops import Backup, Load, Lookup, Read, Write
+from kvstore.prefetcher import TIMEOUT_BASE_S
+from kvstore.rates import STORE_MEMORY_S
+from kvstore.tiers import Visit
+from tests.scheduling import PAGE, add, prefill_scheduler
+from tests.scripted_mover import ScriptedMover
+from wire.keys import page_keys
+
+
+def prompt(name, pages):
+    return [ord(name)] * (pages * PAGE + 1)
+
+
+class Worker(ScriptedMover):
+    def __init__(self, pages=32, host_pages=32, **tiers):
+        scheduler = prefill_scheduler(pages, 1000, host_pages=host_pages, has_store=True, **tiers)
+        super().__init__(scheduler, {}, {})
+        self.tiers = scheduler.tiers
+
+    def stock(self, name, pages):
+        self.store |= dict.fromkeys(page_keys(b"", prompt(name, pages), PAGE), [None] * PAGE)
+
+    def ask(self, name, pages, reserved=True):
+        request = add(self.scheduler, f"{name}{self.scheduler._arrivals}", prompt(name, pages))
+        if reserved:
+            self.scheduler.reserved(request, 0)
+        return request
+
+    def step(self, after_s=0):
+        """Returns the first letters of the requests that it computes, which then leave."""
+        self.scheduler.now_s += after_s
+        spans = self.plan()
+        for span in spans:
+            self.scheduler.record(span)
+            self.scheduler.release(span.request)
+        self.tiers.check()
+        return "".join(span.request.id[0] for span in spans)
+
+    def finish(self, kind, **options):
+        assert self.ops(kind)
+        for op in self.ops(kind):
+            self.advance(op, **options)
+
+    def serve(self, name, pages):
+        request = self.ask(name, pages)
+        while not self.step():
+            self.settle()
+        self.settle()
+        return request
+
+
+def hit_pages(request):
+    return tuple(tokens // PAGE for tokens in request.cached_tokens)
+
+
+def test_a_prefetch_starts_on_arrival_and_what_it_brings_is_unlocked():
+    worker = Worker()
+    worker.stock("a", 6)
+    request = worker.ask("a", 8, reserved=False)
+    worker.settle()
+    assert worker.tiers.tree.host_page_counts() == (26, 6, 0)
+    assert worker.tiers.tree.page_counts().free == 32
+    worker.scheduler.reserved(request, 0)
+    worker.step()
+    assert hit_pages(request) == (0, 0, 6)
+
+
+def test_pages_evicted_before_a_requests_turn_are_read_again():
+    worker = Worker(host_pages=8)
+    worker.stock("a", 6)
+    request = worker.ask("a", 6, reserved=False)
+    worker.settle()
+    worker.serve("b", 7)
+    assert worker.tiers.tree.match_pages(request.keys) == 1
+    worker.scheduler.reserved(request, 0)
+    while not worker.step():
+        worker.settle()
+    assert hit_pages(request) == (0, 0, 6)
+
+
+def test_reading_ahead_stops_before_it_would_evict_its_own_work():
+    worker = Worker(host_pages=16)
+    for name in "abcd":
+        worker.stock(name, 4)
+        worker.ask(name, 4, reserved=False)
+    worker.settle()
+    assert worker.tiers.tree.host_page_counts().cached == 8
+
+
+@pytest.mark.parametrize(
+    ("policy", "waits_s", "errors"),
+    [
+        ("best-effort", 0, 0),
+        ("timeout", TIMEOUT_BASE_S + 8 * 0.25, 1),
+        ("wait-complete", STALL_S, 1),
+    ],
+)
+def test_a_request_stops_waiting_by_its_policy_and_keeps_what_has_come(policy, waits_s, errors):
+    worker = Worker(prefetch_policy=policy)
+    worker.tiers.rates.compute.add(pages=1, elapsed_s=0.25)
+    worker.stock("a", 8)
+    request = worker.ask("a", 8, reserved=False)
+    worker.step()
+    worker.finish(Lookup)
+    worker.step()
+    worker.finish(Read, pages=3)
+    worker.scheduler.reserved(request, 0)
+    if waits_s:
+        worker.step()
+        worker.step(waits_s - 0.01)
+        assert request.queue == "waiting"
+    worker.step(0.02)
+    assert (hit_pages(request), worker.tiers.store_errors) == ((0, 0, 3), errors)
+    # The read was told to stop, and its pages are out of use until it has.
+    assert worker.tiers.tree.host_page_counts().held == 8
+    worker.finish(Read, pages=1)
+    assert not worker.ops(Read)
+
+
+def test_wait_complete_outlasts_any_timeout_while_pages_keep_coming():
+    worker = Worker(prefetch_policy="wait-complete")
+    worker.stock("a", 8)
+    request = worker.ask("a", 8)
+    worker.step()
+    worker.finish(Lookup)
+    for _ in range(8):
+        worker.step(STALL_S - 1)
+        worker.finish(Read, pages=1)
+    worker.step()
+    assert (hit_pages(request), worker.tiers.store_errors) == ((0, 0, 8), 0)
+
+
+def test_others_run_while_a_request_waits_for_the_store_or_its_load():
+    worker = Worker()
+    worker.stock("a", 4)
+    worker.ask("a", 4)
+    for kind in (Lookup, Read, Load):
+        worker.ask("x", 0)
+        assert worker.step() == "x"
+        worker.finish(kind)
+    assert worker.step() == "a"
+
+
+@pytest.mark.parametrize(("policy", "skips"), [("timeout", True), ("wait-complete", False)])
+def test_a_store_slower_than_computing_is_skipped_and_later_tried_again(policy, skips):
+    worker = Worker(prefetch_policy=policy)
+    worker.tiers.rates.compute.add(pages=4, elapsed_s=1)
+    for name in "abcd":
+        worker.stock(name, 4)
+
+    def read_in(name, elapsed_s):
+        worker.ask(name, 4)
+        worker.step()
+        worker.finish(Lookup)
+        worker.step()
+        worker.finish(Read, elapsed_s=elapsed_s)
+        while not worker.step():
+            worker.settle()
+
+    read_in("a", 0.9)
+    read_in("b", 2)
+    assert hit_pages(worker.serve("c", 4)) == (0, 0, 0 if skips else 4)
+    worker.step(STORE_MEMORY_S + 1)
+    assert hit_pages(worker.serve("d", 4)) == (0, 0, 4)
+
+
+def test_requests_that_share_a_prefix_in_host_memory_load_it_once():
+    worker = Worker()
+    worker.serve("a", 4)
+    worker.tiers.drop(["device"])
+    requests = [worker.ask("a", 4) for _ in range(3)]
+    worker.step()
+    assert len(worker.ops(Load)) == 1
+    worker.finish(Load)
+    assert worker.step() == "aaa"
+    assert list(map(hit_pages, requests)) == [(0, 4, 0), (4, 0, 0), (4, 0, 0)]
+
+
+def test_the_host_tier_evicts_the_tail_of_the_prefix_used_longest_ago():
+    worker = Worker(host_pages=8)
+    for name in "abac":
+        worker.serve(name, 3)
+    worker.tiers.drop(["device"])
+    keys = {name: page_keys(b"", prompt(name, 3), PAGE) for name in "abc"}
+    assert [worker.tiers.tree.match_pages(keys[name]) for name in "abc"] == [3, 2, 3]
+
+
+def test_a_step_waits_for_a_backup_only_if_it_takes_that_backups_pages():
+    worker = Worker(pages=10, prefetch_policy="best-effort")
+    for name, fences in [("a", 0), ("b", 0), ("c", 1)]:
+        worker.ask(name, 4)
+        assert (worker.step(), worker.fences) == (name, fences)
+    worker.finish(Backup)
+    worker.ask("d", 4)
+    assert (worker.step(), worker.fences) == ("d", 1)
+
+
+def test_a_frozen_store_gets_two_writes_and_the_rest_are_given_up():
+    worker = Worker(prefetch_policy="best-effort")
+    for name in "abcd":
+        worker.ask(name, 2)
+        worker.step()
+    worker.step()
+    assert len(worker.ops(Write)) == 2
+    assert not worker.tiers.has_written(worker.tiers.write_ticket)
+    worker.step(STALL_S + 1)
+    assert worker.tiers.has_written(worker.tiers.write_ticket)
+    assert worker.tiers.tree.host_page_counts().held == 4
+    worker.settle()
+    assert len(worker.store) == 4
+    worker.serve("d", 2)
+    assert len(worker.store) == 6
+
+
+def test_an_answer_that_grows_a_page_at_a_time_is_one_node():
+    tiers = prefill_scheduler(16, host_pages=16).tiers
+    visit, keys = Visit(), page_keys(b"", range(40), PAGE)
+    claim = tiers.claim(visit, [], 10, 0).claim
+    for pages in range(1, 11):
+        tiers.commit(visit, claim, keys[:pages])
+    assert [len(node.keys) for node in tiers.tree.nodes()] == [10]
+    assert tiers.tree.host_page_counts().cached == 10
