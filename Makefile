@@ -6,13 +6,14 @@ BIN := .venv/bin
 DONE := .venv/.done
 DEFAULT_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-# The model and the transport may come from a flag, a variable or a config file.
+# The model, and what calls for Mooncake, may come from a flag, a variable or a config file.
 FLAGS := $(subst --config ,--config=,$(strip $(ARGS)))
 CONFIG := $(wildcard $(patsubst --config=%,%,$(filter --config=%,$(FLAGS))) $(KVRELAY_CONFIG))
-ASKED := $(FLAGS) $(KVRELAY_TRANSPORT)
+ASKED := $(FLAGS) $(KVRELAY_TRANSPORT) $(KVRELAY_STORE)
 CONFIG_HAS = $(if $(CONFIG),$(shell grep -hiP '^[^\x23]*$1' $(CONFIG) >/dev/null && echo yes))
 HAS_MODEL := $(filter --model --model=%,$(ASKED))$(KVRELAY_MODEL)$(call CONFIG_HAS,\bmodel\W?\s*:)
-WANTS_MOONCAKE := $(findstring mooncake,$(ASKED))$(call CONFIG_HAS,mooncake)
+JOINS := $(filter --ray-address% --store-address%,$(FLAGS))$(KVRELAY_RAY_ADDRESS)$(KVRELAY_STORE_ADDRESS)
+WANTS_MOONCAKE := $(findstring mooncake,$(ASKED))$(JOINS)$(call CONFIG_HAS,(mooncake|[-_]address\W?\s*:))
 
 serve: $(DONE)-package $(if $(WANTS_MOONCAKE),$(DONE)-mooncake)
 	@exec $(BIN)/kvrelay serve $(if $(HAS_MODEL),,--model $(DEFAULT_MODEL)) $(ARGS)
@@ -43,5 +44,5 @@ $(DONE)-venv:
 $(DONE)-package: $(DONE)-venv pyproject.toml setup.py $(wildcard engine/kernels/csrc/*)
 	@scripts/setup package && touch $@
 
-$(DONE)-dev $(DONE)-mooncake: $(DONE)-%: pyproject.toml | $(DONE)-package
+$(DONE)-dev $(DONE)-mooncake: $(DONE)-%: pyproject.toml scripts/setup | $(DONE)-package
 	@scripts/setup $* && touch $@

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from deploy.settings import FIELDS, flag_of, load_settings, variable_of
+from deploy.settings import FIELDS, flag_of, is_size, load_settings, variable_of
 from wire.errors import StartupError
 
 app = typer.Typer(
@@ -45,7 +45,9 @@ def serve(
 def _flag(field: "dataclasses.Field[Any]") -> inspect.Parameter:
     """The flag of a setting. It is passed on as text, to be parsed like the other sources."""
     metavar = "NUMBER" if field.type in (int, int | None, float) else "TEXT"
-    if typing.get_origin(field.type) is Literal:
+    if is_size(field.name):
+        metavar = "SIZE"
+    elif typing.get_origin(field.type) is Literal:
         metavar = f"[{'|'.join(typing.get_args(field.type))}]"
     default = "" if field.default in (None, dataclasses.MISSING) else f" Default: {field.default}."
     option = typer.Option(

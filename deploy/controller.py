@@ -1,92 +1,94 @@
-"""Owns the Ray actors: a placement group for each worker, and an actor in it."""
+"""Takes all the ranks of a cluster through the stages of their start, together."""
 
-from collections.abc import Mapping
-from pathlib import Path
+import secrets
 from typing import Any, NamedTuple
 
 import ray
-from ray.exceptions import RayError, RayTaskError
-from ray.util.placement_group import placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from deploy.actor import WorkerActor
-from deploy.devices import gpu_sharers
-from deploy.sizing import gpu_pools, host_pools
+from deploy.devices import with_dtype
+from deploy.node_memory import NodeMemory, Sizes
+from deploy.nodes import check_installed, list_nodes
+from deploy.placement import Node, Seat, gpu_sharers, plan_seats
+from deploy.rank_actors import RankActors
 from deploy.workers import WorkerSpec
 from engine.models.config import ModelConfig
-from wire.errors import StartupError
 from wire.settings import Role, Settings
-
-_WORKER_HOST = "127.0.0.1"
-_GPU_PARTS = 10_000  # the finest share that Ray keeps count of
-_PLACEMENT_TIMEOUT_S = 120
 
 
 class Member(NamedTuple):
     id: str
     role: Role
     address: str
-    pool_tokens: int
+    node: Node
+    sizes: Sizes
 
 
 class Controller:
-    def __init__(self) -> None:
-        self.actors: dict[str, Any] = {}
+    def __init__(self, settings: Settings, config: ModelConfig, own_store_bytes: int) -> None:
+        """`own_store_bytes` is the memory that a store may take on this process's node."""
+        has_gpus = bool(ray.cluster_resources().get("GPU"))
+        self.on_gpus = settings.device == "cuda" or (settings.device == "auto" and has_gpus)
+        self._settings = with_dtype(settings, config, self.on_gpus)
+        self._config = config
+        self._store_bytes = {ray.get_runtime_context().get_node_id(): own_store_bytes}
+        self._seats = plan_seats(settings, list_nodes(), on_gpus=self.on_gpus)
+        self._one_per_node = list({seat.node: seat for seat in self._seats}.values())
+        self._ranks = RankActors(self._seats, name_nodes=bool(settings.ray_address))
 
-    def start(
-        self, settings: Settings, folder: Path, config: ModelConfig, gpus: int
-    ) -> list[Member]:
-        """Takes all the workers through each stage together."""
-        counts: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
-        roles = {f"{role}-{n}": role for role, count in counts.items() for n in range(count)}
-        layout = config.page_layout(settings.page_size, settings.dtype)
-        if not gpus:
-            # Before any load, which could exhaust the host. Ray's figure heeds a container's limit.
-            free_bytes = int(ray.cluster_resources()["memory"])
-            weight_bytes = config.weight_bytes(layout.dtype)
-            pages = host_pools(settings, layout, roles, weight_bytes, free_bytes)
-        loads = {}
-        for (name, role), sharers in zip(roles.items(), gpu_sharers(len(roles), gpus), strict=True):
-            spec = WorkerSpec(role, folder, _WORKER_HOST, settings, sharers)
-            loads[name] = self.place(name, sharers).load.remote(name, spec)
-        _gather(loads)
-        if gpus:
-            measured = _gather({name: self.actors[name].gpu_memory.remote() for name in roles})
-            pages = gpu_pools(settings, layout, roles, measured)
-        addresses = _gather({name: self.actors[name].serve.remote(pages[name]) for name in roles})
+    def start(self) -> list[Member]:
+        ranks = self._ranks
+        if self._settings.ray_address:
+            check_installed([seat.node for seat in self._one_per_node])
+        ranks.start()
+        sizes: dict[str, Sizes] = {}
+        if not self.on_gpus:
+            for memory in self._node_memories():  # before any load, which could exhaust a node
+                sizes |= memory.on_cpus()
+        self._load()
+        if self.on_gpus:
+            measured = ranks.call(lambda _, actor: actor.gpu_memory.remote())
+            for memory in self._node_memories():
+                sizes |= memory.on_gpus({seat.name: gpu for seat, gpu in measured.items()})
+        addresses = ranks.call(lambda seat, actor: actor.serve.remote(*sizes[seat.worker_id]))
         return [
-            Member(name, role, addresses[name], pages[name] * layout.page_size)
-            for name, role in roles.items()
+            Member(seat.worker_id, seat.role, addresses[seat], seat.node, sizes[seat.worker_id])
+            for seat in sorted(self._seats, key=lambda seat: seat.role != "prefill")
+            if seat.rank == 0
         ]
 
-    def place(self, worker_id: str, sharers: int) -> Any:
-        """Creates an actor with its share of a GPU, or with none if `sharers` is 0."""
-        gpus = _GPU_PARTS // sharers / _GPU_PARTS if sharers else 0
-        group = placement_group([{"CPU": 1, "GPU": gpus}], "STRICT_PACK", name=worker_id)
-        # Ray fills one GPU before it starts on the next, so shares pack only if placed in order.
-        if not group.wait(_PLACEMENT_TIMEOUT_S):
-            raise StartupError(f"Ray found no room for {worker_id}")
-        strategy = PlacementGroupSchedulingStrategy(group)
-        options = {"name": worker_id, "num_cpus": 1, "num_gpus": gpus}
-        actor_class: Any = ray.remote(WorkerActor)
-        self.actors[worker_id] = actor_class.options(
-            **options, scheduling_strategy=strategy
-        ).remote()
-        return self.actors[worker_id]
-
     def stop(self) -> None:
-        while self.actors:
-            ray.kill(self.actors.popitem()[1])
+        self._ranks.stop()
 
+    def _load(self) -> None:
+        ranks, settings = self._ranks, self._settings
+        ranks.call(lambda seat, actor: actor.prepare.remote(seat.name, settings, self.on_gpus))
+        found = ranks.call(lambda _, actor: actor.fetch_model.remote(settings), self._one_per_node)
+        folders = {seat.node: folder for seat, folder in found.items()}
+        meetings = {seat.worker_id: secrets.token_hex(16) for seat in self._seats}
 
-def _gather(calls: Mapping[str, Any]) -> dict[str, Any]:
-    results = {}
-    for worker_id, call in calls.items():
-        try:
-            results[worker_id] = ray.get(call)
-        except RayError as error:
-            cause = error.cause if isinstance(error, RayTaskError) else error
-            if isinstance(cause, StartupError):
-                raise cause from None
-            raise StartupError(f"{worker_id} did not start: {cause!r}") from None
-    return results
+        def load(seat: Seat, actor: Any) -> Any:
+            spec = WorkerSpec(
+                seat.role,
+                folders[seat.node],
+                seat.node.address,
+                settings,
+                gpu_sharers=len(gpu_sharers(seat, self._seats)),
+                rank=seat.rank,
+                meeting=meetings[seat.worker_id],
+            )
+            return actor.load.remote(spec)
+
+        ranks.call(load)
+
+    def _node_memories(self) -> list[NodeMemory]:
+        free = self._ranks.call(lambda _, actor: actor.free_bytes.remote(), self._one_per_node)
+        return [
+            NodeMemory(
+                self._settings,
+                self._config,
+                [seat for seat in self._seats if seat.node == asked.node],
+                free_bytes,
+                self._store_bytes.get(asked.node.id, 0),
+            )
+            for asked, free_bytes in free.items()
+        ]

@@ -1,4 +1,4 @@
-"""Which devices the workers get."""
+"""Whether the workers run on GPUs, and what follows from that."""
 
 import dataclasses
 
@@ -10,7 +10,7 @@ from wire.settings import Settings
 
 
 def count_gpus(settings: Settings) -> int:
-    """The GPUs to use; 0 means CPUs."""
+    """The GPUs of this host to use; 0 means CPUs."""
     gpus = 0 if settings.device == "cpu" else torch.cuda.device_count()
     if settings.device == "cuda" and not gpus:
         if torch.version.cuda is None:
@@ -21,16 +21,8 @@ def count_gpus(settings: Settings) -> int:
     return gpus
 
 
-def with_dtype(settings: Settings, config: ModelConfig, gpus: int) -> Settings:
+def with_dtype(settings: Settings, config: ModelConfig, on_gpus: bool) -> Settings:
     """Settles `auto`. float32 leaves a GPU's tensor cores idle, so there it must be asked for."""
-    if settings.dtype == "auto" and gpus and config.checkpoint_dtype == "float32":
+    if settings.dtype == "auto" and on_gpus and config.checkpoint_dtype == "float32":
         return dataclasses.replace(settings, dtype="bfloat16")
     return settings
-
-
-def gpu_sharers(workers: int, gpus: int) -> list[int]:
-    """For each worker in turn, how many share its GPU. They are spread as evenly as can be."""
-    if not gpus:
-        return [0] * workers
-    on_each_gpu = [len(range(gpu, workers, gpus)) for gpu in range(gpus)]
-    return [sharers for sharers in on_each_gpu for _ in range(sharers)]

@@ -9,18 +9,15 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from engine.checkpoint import cache_home
 from wire.errors import StartupError
 
-_ENVIRONMENT = {
+DRIVER_ENVIRONMENT = {
     # Otherwise Ray binds every interface, and finds its address by way of a public one.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "disabled:",
     # The controller reports a worker's failure itself, in one line.
     "RAY_IGNORE_UNHANDLED_ERRORS": "1",
-    # Ray would run actors at a low priority, where any other busy process starves them.
-    "RAY_worker_niceness": "0",
     # Under `uv run`, Ray would build a new environment for each actor.
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
@@ -29,14 +26,21 @@ _OBJECT_STORE_BYTES = 80 << 20
 
 
 @contextlib.contextmanager
-def local_ray(folder: Path, actors: int, gpus: int) -> Iterator[None]:
-    """Enter it on the main thread: Ray's daemons die with the thread that started them."""
+def local_ray(folder: Path, actors: int, gpus: int) -> Iterator[str]:
+    """Yields its node's address.
+
+    Enter it on the main thread: Ray's daemons die with the thread that started them.
+    """
+    from engine.checkpoint import cache_home  # which imports torch
+
     assert "ray" not in sys.modules, "Ray reads some of its settings when it is imported"
     # At every start Ray asks the cloud metadata services where it runs. Only this file, in its
     # home, stops that, so it gets a home of its own.
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
     os.environ.update(
-        _ENVIRONMENT,
+        DRIVER_ENVIRONMENT,
+        # Ray would run actors at a low priority, where any other busy process starves them.
+        RAY_worker_niceness="0",
         RAY_AUTH_TOKEN=secrets.token_hex(32),
         # Actors still need these from the real home.
         XDG_CACHE_HOME=str(cache_home().absolute()),
@@ -62,6 +66,6 @@ def local_ray(folder: Path, actors: int, gpus: int) -> Iterator[None]:
                 )
             except Exception as error:
                 raise StartupError(f"Ray did not start in {folder}: {error}") from error
-            yield
+            yield ray.util.get_node_ip_address()
     finally:
         ray.shutdown()

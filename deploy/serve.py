@@ -1,10 +1,11 @@
-"""`kvrelay serve`: the order in which a cluster on one host starts and stops.
+"""`kvrelay serve`: the order in which a cluster starts and stops.
 
 Whatever can be refused is checked before Ray starts, cheapest first. Imports take seconds, so
 they follow the progress lines.
 """
 
 import contextlib
+import dataclasses
 import json
 import os
 import shlex
@@ -13,11 +14,20 @@ import socket
 import sys
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
 
+from deploy.checks import check_against_model, check_together
+from deploy.joined_ray import check_reachable, joined_ray
+from deploy.local_ray import local_ray
+from deploy.placement import Node, count_ranks, plan_seats
 from deploy.run_folder import RunFolder
 from wire.errors import StartupError
 from wire.settings import Settings
+
+if TYPE_CHECKING:
+    from deploy.controller import Member
+    from engine.models.config import ModelConfig
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _started_s = time.monotonic()
@@ -39,59 +49,99 @@ def serve_cluster(settings: Settings) -> None:
 
 
 def _start(settings: Settings, stack: contextlib.ExitStack) -> None:
+    check_together(settings)
     listener = stack.enter_context(_listen(settings.host, settings.port))
     url = _url(listener)
+    if settings.ray_address:
+        check_reachable(settings.ray_address)
     _progress(f"Reading {settings.model}")
-    from deploy.devices import count_gpus, with_dtype
-    from deploy.local_ray import local_ray
-    from deploy.pools import uses_mooncake
+    from deploy.devices import count_gpus
+    from deploy.prerequisites import fetch_model
     from deploy.router_thread import running_router
-    from engine.checkpoint import Checkpoint, find_model
-    from engine.model import CPU
+    from engine.checkpoint import find_model
     from engine.models.config import read_config
-    from kvstore import mooncake_transport
     from router.tokenizer import Tokenizer
 
-    gpus = count_gpus(settings)
-    if uses_mooncake(settings):
-        mooncake_transport.import_engine()
-        if gpus:
-            mooncake_transport.check_reaches_gpus()
-        _progress("Warning: Mooncake listens on every interface, and takes no authentication")
+    gpus = 0 if settings.ray_address else count_gpus(settings)
+    settings = _check_data_path(settings, on_gpus=gpus > 0)
     folder = find_model(settings.model, with_weights=False)
     config = read_config(folder)
-    if (settings.max_model_len or 0) > config.max_positions:
-        raise StartupError(
-            f"--max-model-len {settings.max_model_len} exceeds the model's {config.max_positions}"
-        )
-    settings = with_dtype(settings, config, gpus)
+    check_against_model(settings, config)
+    if gpus:
+        plan_seats(settings, [Node("", "", count_ranks(settings), gpus)], on_gpus=True)
     tokenizer = Tokenizer(folder)
     # Its place in the stack is taken now, so that the router stops before the workers do.
     ray_stack = stack.enter_context(contextlib.ExitStack())
     add_worker = stack.enter_context(running_router(settings, tokenizer, listener))
 
-    if settings.load_format != "dummy":
+    if not settings.ray_address:
         _progress("Fetching the weights")
-        folder = find_model(settings.model, with_weights=True)
-        Checkpoint(folder, CPU).digest()  # once here, so that the workers do not each hash them
+        folder = fetch_model(settings)
+    # A hub name is left for each node of a joined cluster to fetch for itself.
+    is_folder = Path(os.path.expanduser(settings.model)).is_dir()  # noqa: PTH111
+    if is_folder or not settings.ray_address:
+        name = settings.served_name
+        settings = dataclasses.replace(settings, model=str(folder), served_model_name=name)
 
-    _progress("Starting Ray")
+    for member in _start_workers(settings, config, gpus, ray_stack):
+        add_worker(member.id, member.role, member.address)
+        pool_tokens, host_tokens = (pages * settings.page_size for pages in member.sizes)
+        place = f" on {member.node.address}" if settings.ray_address else ""
+        _progress(
+            f"{member.id} is up{place}, with room for {pool_tokens:,} tokens of KV "
+            f"and {host_tokens:,} in its host tier"
+        )
+    _announce(url, settings.served_name, chats=tokenizer.has_chat_template)
+
+
+def _check_data_path(settings: Settings, *, on_gpus: bool) -> Settings:
+    """Checks the store and the transport, and returns settings with the store's folder settled."""
+    from deploy.prerequisites import check_mooncake, needs_mooncake
+    from deploy.store_choice import with_store_path, write_failure
+    from deploy.store_services import check_master
+
+    check_mooncake(settings, on_gpus)
+    if needs_mooncake(settings):
+        _progress("Warning: Mooncake listens on every interface, and takes no authentication")
+    if settings.store_address:
+        check_master(settings.store_address)
+    settings = with_store_path(settings)
+    if settings.store_path and (failure := write_failure(Path(settings.store_path))):
+        _progress(
+            f"Warning: no page can be stored in {settings.store_path} ({failure}); "
+            "change --store-path, or use --store none"
+        )
+    return settings
+
+
+def _start_workers(
+    settings: Settings, config: "ModelConfig", gpus: int, stack: contextlib.ExitStack
+) -> "list[Member]":
+    from deploy.store_choice import describe_store, own_store_bytes, with_own_store
+
+    _progress(f"Joining Ray at {settings.ray_address}" if settings.ray_address else "Starting Ray")
     _on_stop_signal(_interrupt)
-    run = ray_stack.enter_context(contextlib.closing(RunFolder()))
-    ray_stack.callback(run.record_processes)
-    ray_stack.enter_context(local_ray(run.path, settings.prefill + settings.decode, gpus))
+    run = stack.enter_context(contextlib.closing(RunFolder()))
+    stack.callback(run.record_processes)
+    if settings.ray_address:
+        host = stack.enter_context(joined_ray(settings.ray_address))
+    else:
+        host = stack.enter_context(local_ray(run.path, count_ranks(settings), gpus))
     _on_stop_signal(_interrupt)  # Ray has replaced a handler
     run.record_processes()
     from deploy.controller import Controller
 
-    controller = Controller()
-    ray_stack.callback(controller.stop)
-    _progress(f"Loading the model on {'GPU' if gpus else 'CPU'}")
-    for member in controller.start(settings, folder, config, gpus):
-        add_worker(member.id, member.role, member.address)
-        _progress(f"{member.id} is up, with room for {member.pool_tokens:,} tokens of KV")
+    store_bytes = own_store_bytes(settings)
+    settings = stack.enter_context(with_own_store(settings, host, run.path))
     run.record_processes()
-    _announce(url, settings.served_name, chats=tokenizer.has_chat_template)
+    _progress(describe_store(settings, store_bytes))
+
+    controller = Controller(settings, config, store_bytes)
+    stack.callback(controller.stop)
+    _progress(f"Loading the model on {'GPU' if controller.on_gpus else 'CPU'}")
+    members = controller.start()
+    run.record_processes()
+    return members
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -10,10 +11,12 @@ import pydantic
 import yaml
 
 from wire.errors import StartupError
-from wire.settings import Settings
+from wire.settings import Bytes, Settings
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 MAX_CONFIG_BYTES = 1 << 20
+# pydantic alone ignores whatever follows a unit, and reads 1,5GiB as one byte.
+_SIZE = re.compile(r"(?P<bytes>\d+) *B?|(?P<number>\d*\.?\d+) *(?P<unit>[KMGTP]i?)(?P<b>B?)", re.I)
 
 
 class _Given(NamedTuple):
@@ -27,6 +30,10 @@ def flag_of(name: str) -> str:
 
 def variable_of(name: str) -> str:
     return "KVRELAY_" + name.upper()
+
+
+def is_size(name: str) -> bool:
+    return bool(FIELDS[name].type == Bytes | None)
 
 
 def load_settings(
@@ -47,14 +54,30 @@ def _parse(name: str, given: _Given) -> Any:
     field = FIELDS[name]
     bounded: Any = Annotated[field.type, pydantic.Field(**field.metadata["bounds"])]
     try:
-        value = pydantic.TypeAdapter(bounded).validate_python(given.text)
+        value = pydantic.TypeAdapter(bounded).validate_python(
+            _read_size(given) if is_size(name) else given.text
+        )
     except pydantic.ValidationError as error:
         cause = error.errors()[0]["msg"].removeprefix("Input ")
         raise StartupError(f"{given.source} is {given.text!r}, but {cause}") from None
     # pydantic reads 8.000 as 8, which its writer may have meant as 8000.
-    if isinstance(value, int) and "." in given.text:
+    if isinstance(value, int) and "." in given.text and not is_size(name):
         raise StartupError(f"{given.source} is {given.text!r}, but should be digits alone")
     return value
+
+
+def _read_size(given: _Given) -> int:
+    size = _SIZE.fullmatch(given.text.strip())
+    if size is None or len(given.text) > 32:  # longer, it could overflow a float
+        cause = "should be a size like 8GiB or 500MB, or bytes in digits alone"
+    elif size["bytes"]:
+        return int(size["bytes"])
+    elif size["b"] or len(size["unit"]) == 2:
+        text = f"{size['number']}{size['unit']}B"
+        return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(text))
+    else:
+        cause = f"could mean {size[0].upper()}B or {size[0].upper()}iB; write one of them"
+    raise StartupError(f"{given.source} is {given.text!r}, but {cause}")
 
 
 def _read_config(file: Path) -> dict[str, _Given]:

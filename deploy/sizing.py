@@ -1,33 +1,29 @@
-"""Shares a host's or a GPU's memory among its workers' pools. Sizes are by worker id, in pages."""
+"""Shares a host's or a GPU's memory among the device pools of its ranks.
+
+Sizes are in pages, by the rank's name. `layout` is the whole model's.
+"""
 
 from collections.abc import Mapping
 
 from engine.cuda.gpu import GpuMemory
-from kvstore.layout import PageLayout
+from kvstore.layout import PageLayout, Shard
 from wire.errors import StartupError
 from wire.settings import Role, Settings
 
-# Python, torch and a step's activations, on a CPU.
-WORKER_OVERHEAD_BYTES = 512 << 20
-# Of the host memory that weights and stated pools leave, default pools take this share.
-HOST_POOL_SHARE = 0.5
+# Of the host memory that weights and all stated sizes leave, default pools take this share.
+CPU_POOL_SHARE = 0.5
 # For a decode worker's graphs, which are captured after its pool is allocated.
 GRAPH_BYTES = 512 << 20
 
 
-def host_pools(
+def cpu_pools(
     settings: Settings,
     layout: PageLayout,
     roles: Mapping[str, Role],
-    weight_bytes: int,
-    free_bytes: int,
+    spare_bytes: int,
+    situation: str,
 ) -> dict[str, int]:
-    model_bytes = len(roles) * (weight_bytes + WORKER_OVERHEAD_BYTES)
-    situation = (
-        f"{gib(free_bytes)} of memory is free, and {len(roles)} workers need {gib(model_bytes)} "
-        "for the model"
-    )
-    return _share(settings, layout, roles, free_bytes - model_bytes, HOST_POOL_SHARE, situation)
+    return _share(settings, layout, roles, spare_bytes, CPU_POOL_SHARE, situation)
 
 
 def gpu_pools(
@@ -36,7 +32,7 @@ def gpu_pools(
     roles: Mapping[str, Role],
     measured: Mapping[str, GpuMemory],
 ) -> dict[str, int]:
-    """`measured` is what each worker saw once all had loaded the model and rehearsed a step."""
+    """`measured` is what each rank saw once all had loaded the model and rehearsed a step."""
     pages: dict[str, int] = {}
     for gpu in {memory.uuid: memory for memory in measured.values()}.values():
         sharers = {name: role for name, role in roles.items() if measured[name].uuid == gpu.uuid}
@@ -64,6 +60,10 @@ def check_weights_fit(settings: Settings, weight_bytes: int, sharers: int, gpu: 
         )
 
 
+def rank_page_bytes(settings: Settings, layout: PageLayout, role: Role) -> int:
+    return layout.of(Shard(ranks=settings.ranks(role))).page_bytes
+
+
 def gib(size_bytes: int) -> str:
     return f"{size_bytes / 2**30:.1f} GiB"
 
@@ -76,29 +76,21 @@ def _share(
     default_share: float,
     situation: str,
 ) -> dict[str, int]:
-    stated_tokens = {
-        "prefill": settings.prefill_cache_tokens,
-        "decode": settings.decode_cache_tokens,
-    }
-    pages = {}
-    for name, role in roles.items():
-        if (tokens := stated_tokens[role]) is not None:
-            if tokens < layout.page_size:
-                raise StartupError(
-                    f"--{role}-cache-tokens {tokens} is less than one page of {layout.page_size}"
-                )
-            pages[name] = tokens // layout.page_size
-    stated_bytes = sum(pages.values()) * layout.page_bytes
-    spare_pages = (spare_bytes - stated_bytes) // layout.page_bytes
+    by_role = {"prefill": settings.prefill_cache_tokens, "decode": settings.decode_cache_tokens}
+    stated_tokens = {name: by_role[role] for name, role in roles.items()}
+    page_bytes = {name: rank_page_bytes(settings, layout, role) for name, role in roles.items()}
+    pages = {name: tokens // layout.page_size for name, tokens in stated_tokens.items() if tokens}
+    stated_bytes = sum(count * page_bytes[name] for name, count in pages.items())
+    left_bytes = spare_bytes - stated_bytes
     unsized = [name for name in roles if name not in pages]
     for name in unsized:
-        pages[name] = int(spare_pages * default_share / len(unsized))
-    if spare_bytes > 0 and spare_pages < 0:
+        pages[name] = int(left_bytes * default_share / len(unsized)) // page_bytes[name]
+    if spare_bytes > 0 and left_bytes < 0:
         raise StartupError(
             f"{situation}, which leaves {gib(spare_bytes)} for pools of {gib(stated_bytes)}; "
             "lower --prefill-cache-tokens or --decode-cache-tokens"
         )
-    if spare_pages < 0 or min(pages.values()) < 1:
+    if left_bytes < 0 or min(pages.values()) < 1:
         raise StartupError(
             f"{situation}, which leaves no room for KV; use fewer workers or a smaller model"
         )

@@ -14,6 +14,7 @@ import psutil
 from tests.cluster.api import Api
 
 KVRELAY = str(Path(sys.executable).with_name("kvrelay"))
+STRACE = ["strace", "-f", "--seccomp-bpf", "-e", "connect,sendto,sendmsg,sendmmsg", "-s0"]
 
 
 def is_alive(process):
@@ -33,9 +34,33 @@ def run_kvrelay(*args, env=None, input=None):
     )
 
 
+def assert_refused(result, *words):
+    """One line with the cause, beside the progress lines."""
+    lines = [line for line in result.stderr.splitlines() if not line.startswith("[")]
+    assert result.returncode == 1
+    assert len(lines) == 1, result.stderr
+    assert lines[0].startswith("kvrelay: error: ")
+    assert all(word in lines[0] for word in words), lines[0]
+
+
+def contacted_hosts(trace):
+    """From the output of STRACE."""
+    hosts = re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', trace.read_text())
+    return {host.removeprefix("::ffff:") for host in hosts}
+
+
+def processes_by_worker(api):
+    workers = api.http.get("/admin/workers").json()["workers"]
+    return {worker["id"]: list(map(psutil.Process, worker["pids"])) for worker in workers}
+
+
 class Serve:
     def __init__(self, *flags, command=(KVRELAY,), env=None, cwd=None):
         self._log = tempfile.TemporaryFile("a+")  # noqa: SIM115
+        self._pages = tempfile.TemporaryDirectory()
+        # The default store is in the user's cache, where one test would find another's pages.
+        if not any(str(flag).startswith(("--store", "--ray-address")) for flag in flags):
+            flags = (*flags, "--store-path", self._pages.name)
         self.process = subprocess.Popen(
             [*command, "serve", "--port", "0", "--device", "cpu", *map(str, flags)],
             env=os.environ | (env or {}),
@@ -57,6 +82,7 @@ class Serve:
             process.kill()
         self.process.stdout.close()
         self._log.close()
+        self._pages.cleanup()
 
     @property
     def log(self):

@@ -80,7 +80,7 @@ def hub(tiny_model, tmp_path):
 )
 def test_a_failed_download_ends_in_one_line(hub, model, cause):
     hub.hang_up.set()
-    result = run_kvrelay("serve", "--model", model, "--port", 0, env=hub.env)
+    result = run_kvrelay("serve", "--model", model, "--port", 0, "--store", "none", env=hub.env)
     assert result.returncode == 1
     assert "Traceback" not in result.stderr
     assert cause in result.stderr.splitlines()[-1]

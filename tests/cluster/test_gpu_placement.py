@@ -5,33 +5,43 @@ import sys
 import pytest
 
 # Ray only counts GPUs and sets CUDA_VISIBLE_DEVICES, so it can be told of three that are not there.
-PLACE_FIVE_WORKERS_ON_THREE_GPUS = """
-import contextlib, json, os
-from deploy.devices import gpu_sharers
+PLACE_FIVE_RANKS_ON_THREE_GPUS = """
+import contextlib, json, os, time
 from deploy.local_ray import local_ray
+from deploy.placement import Node, plan_seats
 from deploy.run_folder import RunFolder
+from wire.errors import StartupError
+from wire.settings import Settings
 
-os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-with contextlib.closing(RunFolder()) as run, local_ray(run.path, actors=5, gpus=3):
+def fail_or_wait(actor, name):
+    if name == "decode-1 rank 1":
+        raise StartupError("no such tensor")
+    time.sleep(3600)
+
+os.environ["CUDA_VISIBLE_DEVICES"] = "4,6,7"
+with contextlib.closing(RunFolder()) as run, local_ray(run.path, actors=5, gpus=3) as host:
     import ray
-    from deploy import controller
+    from deploy.rank_actors import RankActors
 
-    class Witness:
-        def gpu(self):
-            return os.environ["CUDA_VISIBLE_DEVICES"]
-
-    controller.WorkerActor = Witness
-    owner = controller.Controller()
-    sharers = gpu_sharers(5, 3)
-    gpus = ray.get([owner.place(f"w{n}", count).gpu.remote() for n, count in enumerate(sharers)])
-    print(json.dumps([sharers, gpus]))
+    node = Node(ray.get_runtime_context().get_node_id(), host, 5, 3)
+    seats = plan_seats(Settings("m", decode=2, decode_tp=2), [node], on_gpus=True)
+    ranks = RankActors(seats, name_nodes=False)
+    ranks.start()
+    devices = ranks.call(lambda _, actor: actor.visible_gpu.remote())
+    try:
+        ranks.call(lambda seat, actor: actor.__ray_call__.remote(fail_or_wait, seat.name))
+    except StartupError as error:
+        print(json.dumps([[[seat.gpu, devices[seat]] for seat in seats], str(error)]))
+    ranks.stop()
 """
 
 
 @pytest.mark.slow
-def test_ray_gives_each_worker_the_gpu_that_its_share_assumes():
-    command = [sys.executable, "-c", PLACE_FIVE_WORKERS_ON_THREE_GPUS]
+def test_ranks_get_the_gpus_planned_and_the_failure_of_one_is_not_hidden_by_the_rest():
+    command = [sys.executable, "-c", PLACE_FIVE_RANKS_ON_THREE_GPUS]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    sharers, gpus = json.loads(output.splitlines()[-1])
-    assert set(gpus) == {"0", "1", "2"}
-    assert [gpus.count(gpu) for gpu in gpus] == sharers == [2, 2, 2, 2, 1]
+    placed, failure = json.loads(output.splitlines()[-1])
+    device_of = dict(placed)
+    assert sorted(device_of.values()) == ["4", "6", "7"]
+    assert placed == [[gpu, device_of[gpu]] for gpu in (0, 1, 2, 0, 1)]
+    assert failure == "no such tensor"

@@ -44,8 +44,12 @@ def as_git_url(source):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
-def test_it_serves_from_a_folder_with_the_users_own_modules(source, tmp_path, tiny_model, package):
+@pytest.mark.parametrize(
+    ("package", "store"), [(as_wheel, "--store-path=pages"), (as_git_url, "--store=mooncake")]
+)
+def test_it_serves_from_a_folder_with_the_users_own_modules(
+    source, tmp_path, tiny_model, package, store
+):
     venv = tmp_path / "venv"
     run(sys.executable, "-m", "venv", "--without-pip", venv)
     # Borrows our dependencies. Their .pth files are not read, so the checkout stays out of sight.
@@ -59,9 +63,15 @@ def test_it_serves_from_a_folder_with_the_users_own_modules(source, tmp_path, ti
     shutil.copytree(tiny_model("qwen2"), home / "model")
     for name in ("router", "engine", "wire", "deploy"):
         (home / f"{name}.py").write_text("raise SystemExit('the wrong module')")
-    with Serve("--model", "model", command=[venv / "bin/kvrelay"], cwd=home) as serve:
+    flags = ["--model", "model", store, "--prefetch-policy=wait-complete"]
+    with Serve(*flags, command=[venv / "bin/kvrelay"], cwd=home) as serve:
         api = serve.ready(home / "model")
         assert api.checked(random_prompt(0, 40), 5).kvrelay["transferred_tokens"] == 40
+        api.flush("device", "host")
+        assert api.checked(random_prompt(0, 40), 5).hits == {"store": 32}
+        assert (home / "pages").is_dir() == (store == "--store-path=pages")
         for worker in api.http.get("/admin/workers").json()["workers"]:
             mapped = [file.path for file in psutil.Process(*worker["pids"]).memory_maps()]
             assert any(path.startswith(f"{site_packages}/engine/") for path in mapped)
+        assert serve.stop() == 0
+        assert not serve.survivors()

@@ -6,19 +6,11 @@ import socket
 
 import pytest
 
-from tests.cluster.process import run_kvrelay
-
-
-def assert_refused(result, *words):
-    lines = [line for line in result.stderr.splitlines() if not line.startswith("[")]
-    assert result.returncode == 1
-    assert len(lines) == 1, result.stderr
-    assert lines[0].startswith("kvrelay: error: ")
-    assert all(word in lines[0] for word in words), lines[0]
+from tests.cluster.process import assert_refused, run_kvrelay
 
 
 def serve(model, *flags, env=None):
-    return run_kvrelay("serve", "--model", model, "--port", 0, *flags, env=env)
+    return run_kvrelay("serve", "--model", model, "--port", 0, "--store", "none", *flags, env=env)
 
 
 def edited(folder, tmp_path, **changes):
@@ -31,6 +23,20 @@ def test_a_port_in_use():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert_refused(serve("any", "--port", port), f"127.0.0.1:{port}", "in use", "--port")
+
+
+def test_a_contradiction():
+    assert_refused(serve("any", "--store-size", "1GiB"), "--store-size", "--store none")
+
+
+@pytest.mark.parametrize(
+    "flag", ["--ray-address", pytest.param("--store-address", marks=pytest.mark.slow)]
+)
+def test_nothing_to_join(flag):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        assert_refused(serve("any", "--store", "mooncake", flag, address), flag, address, "refused")
 
 
 @pytest.mark.parametrize("command", ["chat", "status"])
@@ -55,8 +61,10 @@ def test_cuda_with_no_gpu():
 
 
 @pytest.mark.slow
-def test_a_context_longer_than_the_models(tiny_model):
-    assert_refused(serve(tiny_model("qwen3"), "--max-model-len", 1025), "1025", "1024")
+def test_a_tp_size_that_the_model_cannot_take(tiny_model):
+    result = serve(tiny_model("qwen3"), "--decode-tp", 3)
+    assert_refused(result, "--decode-tp 3", "1, 2, 4")
+    assert "Ray" not in result.stderr
 
 
 @pytest.mark.slow
@@ -73,14 +81,14 @@ def test_a_fault_that_only_a_worker_finds(tiny_model, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("package", "error", "words"),
+    ("package", "flag", "error", "words"),
     [
-        ("mooncake", "ImportError('libibverbs.so.1: cannot open')", ["libibverbs1"]),
-        ("mooncake", "ModuleNotFoundError('mooncake')", ["extras cpu"]),
-        ("ray", "ModuleNotFoundError('No module named ray')", ["missing", "ray"]),
+        ("mooncake", "--transport", "ImportError('libibverbs.so.1: cannot open')", ["libibverbs1"]),
+        ("mooncake", "--store", "ModuleNotFoundError('mooncake')", ["extras cpu"]),
+        ("ray", "--transport", "ModuleNotFoundError('No module named ray')", ["missing", "ray"]),
     ],
 )
-def test_a_missing_library(tiny_model, tmp_path, package, error, words):
+def test_a_missing_library(tiny_model, tmp_path, package, flag, error, words):
     (tmp_path / f"{package}.py").write_text(f"raise {error}")
     env = {"PYTHONPATH": str(tmp_path)}
-    assert_refused(serve(tiny_model("qwen3"), "--transport", "mooncake", env=env), *words)
+    assert_refused(serve(tiny_model("qwen3"), flag, "mooncake", env=env), *words)

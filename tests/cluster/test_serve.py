@@ -7,6 +7,7 @@ import re
 import signal
 import subprocess
 import tempfile
+from concurrent.futures import wait
 from pathlib import Path
 
 import psutil
@@ -14,7 +15,15 @@ import pytest
 from transformers import AutoTokenizer
 
 from tests.cluster.answers import SETTINGS, check_answers
-from tests.cluster.process import KVRELAY, Serve, run_kvrelay
+from tests.cluster.process import (
+    KVRELAY,
+    STRACE,
+    Serve,
+    contacted_hosts,
+    is_alive,
+    processes_by_worker,
+    run_kvrelay,
+)
 from tests.models import SMOLLM, assert_reference, random_prompt
 from tests.observing import wait_until
 
@@ -35,8 +44,14 @@ def run_folders(temp_root):
 @pytest.mark.parametrize("transport", ["shm", "mooncake"])
 def test_smollm_equals_transformers(smollm, threads, transport):
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in SETTINGS.items()]
+    if transport == "shm":  # not even root can write below a file
+        flags += ["--store=file", f"--store-path={smollm}/config.json/pages"]
+    else:
+        flags += ["--store=none"]
     with Serve("--model", SMOLLM, "--dtype", "float32", "--transport", transport, *flags) as serve:
         api = serve.ready(smollm)
+        assert ("Warning: no page can be stored" in serve.log) == (transport == "shm")
+        assert ("Warning: Mooncake listens" in serve.log) == (transport == "mooncake")
         check_answers(api, threads)
         check_chat(api, AutoTokenizer.from_pretrained(smollm))
         workers = api.http.get("/admin/workers").json()["workers"]
@@ -76,10 +91,9 @@ def test_the_default_cluster_stays_on_loopback_and_ctrl_c_leaves_nothing(
     smollm, tmp_path, temp_root
 ):
     trace = tmp_path / "trace"
-    strace = ["strace", "-f", "--seccomp-bpf", "-e", "connect,bind,sendto,sendmsg,sendmmsg", "-s0"]
     shared_files = set(Path("/dev/shm").iterdir())
     env = {"HF_HUB_OFFLINE": "1", "TMPDIR": str(temp_root)}
-    with Serve("--model", SMOLLM, command=[*strace, "-o", trace, KVRELAY], env=env) as serve:
+    with Serve("--model", SMOLLM, command=[*STRACE, "-o", trace, KVRELAY], env=env) as serve:
         api = serve.ready(smollm)
         assert "Starting Ray" in serve.log
         curl = subprocess.run(serve.curl, shell=True, capture_output=True, check=True)
@@ -99,8 +113,7 @@ def test_the_default_cluster_stays_on_loopback_and_ctrl_c_leaves_nothing(
         assert not serve.survivors()
     assert not run_folders(temp_root)
     assert set(Path("/dev/shm").iterdir()) <= shared_files
-    calls = [line for line in trace.read_text().splitlines() if " bind(" not in line]
-    contacted = set(re.findall(r'(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"', "\n".join(calls)))
+    contacted = contacted_hosts(trace)
     assert contacted
     assert all(map(is_loopback, contacted)), contacted
 
@@ -127,32 +140,65 @@ def check_chat_and_status_commands(api):
     assert f"Hit rate {status['hit_rate']:.1%}" in table
 
 
-def test_the_next_start_clears_up_after_a_kill(tiny_model, tmp_path, temp_root):
+def test_the_next_start_clears_up_after_a_kill_and_its_ranks_find_the_stored_pages(
+    tiny_model, tmp_path, temp_root, threads
+):
     folder = tiny_model("qwen3")
     config = tmp_path / "kvrelay.yaml"
     config.write_text(
         f"model: {folder}\nprefill: 5\ndtype: float32\nserved-model-name: it's mine\n"
+        "prefetch-policy: wait-complete\nhost-cache-tokens: 330\nstore-size: 1.5 MiB\n"
     )
     env = {"TMPDIR": str(temp_root), "KVRELAY_PREFILL": "0"}
     shared_files = set(Path("/dev/shm").iterdir())
-    with Serve("--config", config, env=env) as killed:
+    flags = ["--config", config, "--store-path", tmp_path / "pages"]
+    prompt = random_prompt(0, 40)
+    with Serve(*flags, env=env) as killed:
         api = killed.ready(folder)
+        assert f"The store is in {tmp_path}/pages" in killed.log
+        assert "320 in its host tier" in killed.log
+        assert api.checked(prompt, 5).cached_tokens == 0
+        api.flush()
         [worker] = api.http.get("/admin/workers").json()["workers"]
         os.kill(*worker["pids"], signal.SIGSTOP)  # so that it cannot notice and leave by itself
         killed.stop(signal.SIGKILL)
         abandoned = run_folders(temp_root)
         assert abandoned
 
-        with Serve("--config", config, env=env) as serve:
+        with Serve(*flags, "--decode-tp", 2, env=env) as serve:
             api = serve.ready(folder)
             assert not killed.survivors()
             assert not abandoned & run_folders(temp_root)
             assert api.model == "it's mine"
-            assert api.checked(random_prompt(0, 40), 5).kvrelay["prefill_worker"] is None
+            report = api.checked(prompt, 5).kvrelay
+            assert report["prefill_worker"] is None
+            assert report["cached_tokens"] == {"device": 0, "host": 0, "store": 32}
             curl = subprocess.run(serve.curl, shell=True, capture_output=True, check=True)
             assert json.loads(curl.stdout)["model"] == "it's mine"
+            check_ranks_pause_and_die_together(api, threads)
     assert not run_folders(temp_root)
     assert set(Path("/dev/shm").iterdir()) <= shared_files
+
+
+def check_ranks_pause_and_die_together(api, threads):
+    [ranks] = processes_by_worker(api).values()
+    assert len(set(ranks)) == 2
+    assert all(rank.cmdline()[0].startswith("ray::WorkerActor") for rank in ranks)
+    for seed, rank in enumerate(ranks, 1):
+        prompt = random_prompt(seed, 40)
+        stream = api.create(prompt, 400, stream=True)
+        chunks = [next(stream)]
+        rank.suspend()
+        arriving = threads.submit(api.checked, random_prompt(seed + 10, 40), 5)
+        assert not wait([arriving], timeout=1).done
+        rank.resume()
+        api.check(api.reply_of(prompt, [*chunks, *stream]))
+        arriving.result()
+    api.assert_drained()
+
+    ranks[1].kill()
+    wait_until(lambda: not any(map(is_alive, ranks)))
+    wait_until(lambda: api.http.get("/ready").status_code == 503)
 
 
 @pytest.mark.parametrize("starting", ["gcs_server", "raylet"])

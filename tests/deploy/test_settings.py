@@ -83,3 +83,33 @@ def test_a_bad_value_is_blamed_on_its_source():
         load_settings({"model": "m"}, {"KVRELAY_PORT": "99999"}, None)
     with pytest.raises(StartupError, match="--prefill is '-1'"):
         load_settings({"model": "m", "prefill": "-1"}, {}, None)
+
+
+@pytest.mark.parametrize(
+    ("text", "size_bytes"),
+    [
+        ("8GiB", 8 << 30),
+        (" 8 GiB ", 8 << 30),
+        ("8Gi", 8 << 30),
+        ("1.5gib", 3 << 29),
+        ("500MB", 500_000_000),
+        ("4096", 4096),
+        ("4096 B", 4096),
+    ],
+)
+def test_a_size_reads_as_people_write_it(text, size_bytes):
+    assert load_settings({"model": "m", "store_size": text}, {}, None).store_size == size_bytes
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("8g", "could mean 8GB or 8GiB"),
+        ("0GiB", "greater than or equal to 1"),
+        *((text, "like 8GiB") for text in ["1,5GiB", "8.000", "-1GiB", "8Gbit", "8GiB 2", "GiB"]),
+        pytest.param("9" * 400 + "GiB", "like 8GiB", id="huge"),
+    ],
+)
+def test_a_doubtful_size_is_refused(text, cause):
+    with pytest.raises(StartupError, match=f"KVRELAY_STORE_SIZE is '{text}', but .*{cause}"):
+        load_settings({"model": "m"}, {"KVRELAY_STORE_SIZE": text}, None)

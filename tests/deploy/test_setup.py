@@ -25,3 +25,30 @@ def test_cuda_wheels_are_installed_only_where_there_is_a_gpu(tmp_path, nvidia_sm
     env = os.environ | {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}"}
     output = subprocess.check_output([tmp_path / "bin/setup", "mooncake"], env=env, text=True)
     assert f"--editable .[{extra}]" in output
+
+
+@pytest.mark.parametrize(
+    ("args", "variable", "config", "installs"),
+    [
+        ("", "", "", False),
+        ("--store file", "KVRELAY_STORE=none", "# store: mooncake\n# ray-address: h:1", False),
+        ("--store mooncake --transport mooncake", "", "", True),
+        ("--store=mooncake", "", "", True),
+        ("--store-address h:1", "", "", True),
+        ("--ray-address=h:1", "", "", True),
+        ("", "KVRELAY_TRANSPORT=mooncake", "", True),
+        ("", "KVRELAY_STORE=mooncake", "", True),
+        ("", "KVRELAY_STORE_ADDRESS=h:1", "", True),
+        ("", "KVRELAY_RAY_ADDRESS=h:1", "", True),
+        ("", "", "store: mooncake", True),
+        ("", "", "store_address: h:1", True),
+        ("", "", '{"ray-address": "h:1"}', True),
+    ],
+)
+def test_make_serve_installs_mooncake_when_it_is_used(tmp_path, args, variable, config, installs):
+    file = tmp_path / "kvrelay.yaml"
+    file.write_text(config)
+    make = ["make", "--dry-run", "--always-make", "serve", f"ARGS={args} --config {file}"]
+    command = ["env", *variable.split(), *make]
+    output = subprocess.check_output(command, cwd=SETUP.parents[1], text=True)
+    assert ("scripts/setup mooncake" in output) == installs

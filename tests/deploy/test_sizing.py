@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from deploy import sizing
-from deploy.devices import count_gpus, gpu_sharers, with_dtype
+from deploy.devices import count_gpus, with_dtype
 from engine.cuda.gpu import GpuMemory
 from engine.models.config import read_config
 from kvstore import mooncake_transport
@@ -14,20 +14,6 @@ GIB = 2**30
 LAYOUT = PageLayout(kv_heads=8, layers=32, page_size=16, head_dim=128, dtype="bfloat16")
 PAGES_PER_GIB = 512
 ROLES = {"p": "prefill", "d0": "decode", "d1": "decode"}
-
-
-def test_host_pools_share_half_of_what_the_model_and_stated_pools_leave():
-    def pools(weight_bytes=GIB // 2, **settings):
-        return sizing.host_pools(Settings("m", **settings), LAYOUT, ROLES, weight_bytes, 9 * GIB)
-
-    assert pools() == dict.fromkeys(ROLES, PAGES_PER_GIB)
-    assert pools(decode_cache_tokens=8200) == {"p": 2 * PAGES_PER_GIB, "d0": 512, "d1": 512}
-    with pytest.raises(StartupError, match=r"9\.0 GiB of memory is free.*need 10\.5.*fewer"):
-        pools(weight_bytes=3 * GIB)
-    with pytest.raises(StartupError, match=r"leaves 6\.0 GiB for pools of 8\.0 GiB; lower"):
-        pools(prefill_cache_tokens=65536)
-    with pytest.raises(StartupError, match="less than one page"):
-        pools(prefill_cache_tokens=15)
 
 
 def test_the_workers_of_a_gpu_split_what_was_measured_free_on_it():
@@ -57,14 +43,6 @@ def test_weights_that_cannot_fit_are_refused_with_the_sizes():
 
 
 @pytest.mark.parametrize(
-    ("workers", "gpus", "sharers"),
-    [(2, 0, [0, 0]), (2, 1, [2, 2]), (2, 8, [1, 1]), (5, 4, [2, 2, 1, 1, 1])],
-)
-def test_workers_spread_evenly_over_gpus(workers, gpus, sharers):
-    assert gpu_sharers(workers, gpus) == sharers
-
-
-@pytest.mark.parametrize(
     ("build", "cause"), [(None, "without CUDA"), ("13.0", "no GPU is visible")]
 )
 def test_the_device_is_chosen_or_refused(monkeypatch, build, cause):
@@ -80,11 +58,11 @@ def test_the_device_is_chosen_or_refused(monkeypatch, build, cause):
 def test_a_float32_checkpoint_runs_in_16_bits_on_a_gpu_unless_asked(tiny_model):
     config = read_config(tiny_model("qwen3"))
 
-    def dtype(asked, gpus):
-        settings = with_dtype(Settings("m", dtype=asked), config, gpus)
+    def dtype(asked, on_gpus):
+        settings = with_dtype(Settings("m", dtype=asked), config, on_gpus)
         return config.page_layout(16, settings.dtype).dtype
 
-    assert [dtype("auto", 1), dtype("auto", 0), dtype("float32", 1)] == [
+    assert [dtype("auto", True), dtype("auto", False), dtype("float32", True)] == [
         "bfloat16",
         "float32",
         "float32",

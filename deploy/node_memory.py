@@ -1,0 +1,125 @@
+"""Shares one node's memory among its workers' device pools and host tiers."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from deploy.placement import Seat
+from deploy.pools import host_pool_pages
+from deploy.sizing import cpu_pools, gib, gpu_pools, rank_page_bytes
+from engine.cuda.gpu import GpuMemory
+from engine.models.config import ModelConfig
+from wire.errors import StartupError
+from wire.settings import Settings
+
+# Python, torch and a step's activations, on a CPU.
+RANK_OVERHEAD_BYTES = 512 << 20
+# Of the memory that the device pools leave. A host tier is no faster or cheaper than they are.
+CPU_HOST_TIER_SHARE = 0.25
+# Beside a GPU it is pinned, and so lost to the rest of the host from the start.
+GPU_HOST_TIER_SHARE = 0.5
+GPU_HOST_TIER_POOLS = 2
+
+
+class Sizes(NamedTuple):
+    """The same on each rank of a worker."""
+
+    pool_pages: int
+    host_pages: int
+
+
+class NodeMemory:
+    """`seats` are the node's, and `store_bytes` is what a store that we started there may take."""
+
+    def __init__(
+        self,
+        settings: Settings,
+        config: ModelConfig,
+        seats: Sequence[Seat],
+        free_bytes: int,
+        store_bytes: int,
+    ) -> None:
+        self._settings = settings
+        self._config = config
+        self._seats = seats
+        self._layout = config.page_layout(settings.page_size, settings.dtype)
+        self._roles = {seat.name: seat.role for seat in seats}
+        self._spare_bytes = free_bytes - store_bytes
+        self._situation = f"{gib(free_bytes)} of memory is free"
+        if settings.ray_address:
+            self._situation += f" on {seats[0].node.address}"
+        if store_bytes:
+            self._situation += f", of which --store-size takes {gib(store_bytes)}"
+
+    def on_cpus(self) -> dict[str, Sizes]:
+        """By worker id, from the memory that was free before any had loaded the model."""
+        settings, layout = self._settings, self._layout
+        model_bytes = sum(
+            self._config.weight_bytes(layout.dtype, settings.ranks(seat.role)) + RANK_OVERHEAD_BYTES
+            for seat in self._seats
+        )
+        spare_bytes = self._spare_bytes - model_bytes
+        situation = (
+            f"{self._situation}, and {len(self._seats)} ranks need {gib(model_bytes)} for the model"
+        )
+        tiers = self._stated_host_tiers()
+        if tier_bytes := self._bytes(tiers):
+            if 0 < spare_bytes < tier_bytes:
+                raise self._tiers_too_large(situation, spare_bytes, tier_bytes)
+            situation += f" and {gib(tier_bytes)} for --host-cache-tokens"
+        pools = self._least_of_ranks(
+            cpu_pools(settings, layout, self._roles, spare_bytes - tier_bytes, situation)
+        )
+        tiers = tiers or self._split(CPU_HOST_TIER_SHARE * (spare_bytes - self._bytes(pools)))
+        return {worker: Sizes(pools[worker], tiers[worker]) for worker in pools}
+
+    def on_gpus(self, measured: Mapping[str, GpuMemory]) -> dict[str, Sizes]:
+        """By worker id, from the memory that was free once all had loaded the model."""
+        settings = self._settings
+        own = {name: measured[name] for name in self._roles}
+        pools = self._least_of_ranks(gpu_pools(settings, self._layout, self._roles, own))
+        spare_bytes = max(0, self._spare_bytes)
+        affordable = GPU_HOST_TIER_SHARE * spare_bytes / self._bytes(pools)
+        ratio = min(GPU_HOST_TIER_POOLS, affordable)
+        tiers = self._stated_host_tiers() or {w: int(ratio * pages) for w, pages in pools.items()}
+        longest_tokens = settings.max_model_len or self._config.max_positions
+        pinned_bytes = self._bytes(
+            {w: host_pool_pages(settings, tiers[w], pools[w], longest_tokens) for w in pools}
+        )
+        if pinned_bytes > spare_bytes:
+            if self._bytes(tiers) > spare_bytes:
+                raise self._tiers_too_large(self._situation, spare_bytes, pinned_bytes)
+            raise StartupError(
+                f"{self._situation}, but the longest prompts need {gib(pinned_bytes)} on their "
+                "way to and from the store; lower --max-model-len, or use --store none"
+            )
+        return {worker: Sizes(pools[worker], tiers[worker]) for worker in pools}
+
+    def _stated_host_tiers(self) -> dict[str, int]:
+        if (tokens := self._settings.host_cache_tokens) is None:
+            return {}
+        return {seat.worker_id: tokens // self._layout.page_size for seat in self._seats}
+
+    def _least_of_ranks(self, pages_by_rank: Mapping[str, int]) -> dict[str, int]:
+        least: dict[str, int] = {}
+        for seat in self._seats:
+            pages = pages_by_rank[seat.name]
+            least[seat.worker_id] = min(pages, least.get(seat.worker_id, pages))
+        return least
+
+    def _split(self, size_bytes: float) -> dict[str, int]:
+        """Pages by worker id, with equal bytes for each rank."""
+        share_bytes = int(size_bytes / len(self._seats))
+        return {seat.worker_id: share_bytes // self._page_bytes(seat) for seat in self._seats}
+
+    def _bytes(self, pages_by_worker: Mapping[str, int]) -> int:
+        return sum(pages_by_worker.get(s.worker_id, 0) * self._page_bytes(s) for s in self._seats)
+
+    def _page_bytes(self, seat: Seat) -> int:
+        return rank_page_bytes(self._settings, self._layout, seat.role)
+
+    @staticmethod
+    def _tiers_too_large(situation: str, spare_bytes: int, tier_bytes: int) -> StartupError:
+        return StartupError(
+            f"{situation}, which leaves {gib(spare_bytes)} for host tiers of {gib(tier_bytes)}; "
+            "lower --host-cache-tokens"
+        )

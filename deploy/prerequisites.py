@@ -1,0 +1,31 @@
+"""What a node must have before a worker can load there: Mooncake if it is used, and the model."""
+
+from pathlib import Path
+
+from deploy.pools import uses_mooncake
+from engine.checkpoint import Checkpoint, find_model
+from engine.model import CPU
+from kvstore.mooncake_library import import_mooncake
+from kvstore.mooncake_transport import check_reaches_gpus
+from wire.settings import Settings
+
+
+def needs_mooncake(settings: Settings) -> bool:
+    return uses_mooncake(settings) or settings.store_kind == "mooncake"
+
+
+def check_mooncake(settings: Settings, on_gpus: bool) -> None:
+    if needs_mooncake(settings):
+        import_mooncake("engine")
+    if settings.store_kind == "mooncake":
+        import_mooncake("store")
+    if on_gpus and uses_mooncake(settings):
+        check_reaches_gpus()
+
+
+def fetch_model(settings: Settings) -> Path:
+    has_weights = settings.load_format != "dummy"
+    folder = find_model(settings.model, with_weights=has_weights)
+    if has_weights:
+        Checkpoint(folder, CPU).digest()  # once here, so that the ranks do not each hash them
+    return folder

@@ -1,0 +1,69 @@
+from types import SimpleNamespace
+
+import pytest
+
+from deploy.node_memory import NodeMemory
+from deploy.placement import Node, plan_seats
+from engine.cuda.gpu import GpuMemory
+from kvstore.layout import PageLayout
+from wire.errors import StartupError
+from wire.settings import Settings
+
+GIB = 2**30
+PAGES_PER_GIB = 512  # of the whole model's pages
+TOKENS_PER_GIB = 16 * PAGES_PER_GIB
+CONFIG = SimpleNamespace(
+    page_layout=lambda *_: PageLayout(8, 32, 16, 128, "bfloat16"),
+    weight_bytes=lambda dtype, ranks: GIB // 2 // ranks,
+    max_positions=4 * TOKENS_PER_GIB,
+)
+
+
+def sizes_gib(free_gib, store_gib=0, gpus_free_gib=(), **settings):
+    """(pool, host tier) of the prefill and the decode worker, over all their ranks."""
+    settings = Settings("m", gpu_memory_utilization=1.0, **settings)
+    seats = plan_seats(settings, [Node("a", "a", 99, 99)], on_gpus=bool(gpus_free_gib))
+    memory = NodeMemory(settings, CONFIG, seats, int(free_gib * GIB), store_gib * GIB)
+    if gpus_free_gib:
+        gpus = [GpuMemory(n, int(free * GIB), 80 * GIB) for n, free in enumerate(gpus_free_gib)]
+        sizes = memory.on_gpus({seat.name: gpus[seat.gpu] for seat in seats})
+    else:
+        sizes = memory.on_cpus()
+    return [tuple(pages / PAGES_PER_GIB for pages in sizes[w]) for w in ("prefill-0", "decode-0")]
+
+
+def test_on_cpus_pools_take_half_of_what_is_left_and_host_tiers_a_quarter_of_the_rest():
+    assert sizes_gib(18) == [(4, 1), (4, 1)]
+    assert sizes_gib(20, store_gib=2) == [(4, 1), (4, 1)]
+    assert sizes_gib(18, decode_cache_tokens=8 * TOKENS_PER_GIB + 15) == [(4, 0.5), (8, 0.5)]
+    assert sizes_gib(18, host_cache_tokens=0) == [(4, 0), (4, 0)]
+    assert sizes_gib(18, host_cache_tokens=6 * TOKENS_PER_GIB) == [(1, 6), (1, 6)]
+
+
+def test_a_rank_pays_for_its_own_heads_and_weights():
+    assert sizes_gib(26.5, decode_tp=2) == [(4, 1), (8, 2)]
+    # Each of 8 heads is held twice, so 16 ranks have room for only 8 ranks' tokens.
+    assert sizes_gib(9.5 + 68, decode_tp=16) == [(2, 0.5), (16, 4)]
+
+
+def test_on_gpus_ranks_get_the_least_pool_and_twice_that_of_the_host_if_it_can_spare_it():
+    gpus = {"gpus_free_gib": [10.5, 4.5, 6], "decode_tp": 2}
+    assert sizes_gib(500, **gpus) == [(6, 12), (8, 16)]
+    assert sizes_gib(30, store_gib=2, **gpus) == [(6, 6), (8, 8)]
+    assert sizes_gib(30, host_cache_tokens=15 * TOKENS_PER_GIB, **gpus) == [(6, 15), (8, 15)]
+
+
+@pytest.mark.parametrize(
+    ("free_gib", "settings", "cause"),
+    [
+        (1, {}, r"1\.0 GiB of memory is free.*need 2\.0 GiB.*fewer workers"),
+        (9, {"store_gib": 8}, r"--store-size takes 8\.0 GiB"),
+        (8, {"prefill_cache_tokens": 65536}, r"leaves 6\.0 GiB for pools of 8\.0 GiB; lower"),
+        (8, {"host_cache_tokens": 32768}, r"leaves 6\.0 GiB for host tiers of 8\.0 GiB; lower"),
+        (7, {"host_cache_tokens": 32768, "gpus_free_gib": [9, 9]}, "lower --host-cache-tokens"),
+        (7, {"gpus_free_gib": [9, 9]}, r"longest prompts need 8\.0 GiB.*--max-model-len"),
+    ],
+)
+def test_what_does_not_fit_is_refused_with_the_sizes(free_gib, settings, cause):
+    with pytest.raises(StartupError, match=cause):
+        sizes_gib(free_gib, **settings)

@@ -1,0 +1,69 @@
+import pytest
+
+from deploy.placement import Node, gpu_sharers, plan_seats
+from wire.errors import StartupError
+from wire.settings import Settings
+
+
+def plan(nodes, **settings):
+    """`nodes` are (free CPUs, free GPUs), and are named a, b and so on."""
+    nodes = [Node(name, name, *free) for name, free in zip("abc", nodes, strict=False)]
+    on_gpus = settings.get("device") == "cuda"
+    return plan_seats(Settings("m", ray_address="h:1", **settings), nodes, on_gpus=on_gpus)
+
+
+def places(seats):
+    by_worker = {}
+    for seat in seats:
+        gpu = "" if seat.gpu is None else seat.gpu
+        by_worker.setdefault(seat.worker_id, []).append(f"{seat.node.id}{gpu}")
+    return [" ".join(ranks) for _, ranks in sorted(by_worker.items(), reverse=True)]
+
+
+def test_each_role_spreads_over_the_nodes_that_have_cpus():
+    assert places(plan([(0, 0), (8, 1), (8, 0)], prefill=2, decode=2)) == ["c", "b", "c", "b"]
+
+
+def test_a_large_worker_is_not_crowded_out_by_small_ones():
+    assert places(plan([(2, 0), (4, 0)], prefill=2, decode_tp=4)) == ["a", "a", "b b b b"]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "settings", "expected"),
+    [
+        ([(9, 1)], {}, ["a0", "a0"]),
+        ([(9, 8)], {"decode_tp": 2}, ["a2", "a0 a1"]),
+        ([(9, 2)], {"prefill_tp": 2, "decode_tp": 2}, ["a0 a1", "a0 a1"]),
+        ([(9, 3)], {"prefill_tp": 2, "decode_tp": 2}, ["a0 a1", "a2 a0"]),
+        ([(9, 0), (9, 1), (9, 4)], {"prefill": 3, "decode_tp": 2}, ["c3", "c2", "b0", "c0 c1"]),
+    ],
+)
+def test_workers_share_gpus_only_when_they_must_and_ranks_never(nodes, settings, expected):
+    assert places(plan(nodes, device="cuda", **settings)) == expected
+
+
+def test_sharers_are_counted_by_node_and_gpu():
+    seats = plan([(9, 1), (9, 1)], device="cuda", prefill=2)
+    assert [len(gpu_sharers(seat, seats)) for seat in seats] == [2, 1, 2]
+    seats = plan([(9, 1)])
+    assert not gpu_sharers(seats[0], seats)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "settings", "cause"),
+    [
+        ([(9, 0)], {"device": "cuda"}, "no free GPU.*--device cpu"),
+        ([(9, 2), (9, 2)], {"device": "cuda", "decode_tp": 4}, "--decode-tp 4 .*more than 2"),
+        ([(1, 0), (0, 0)], {}, r"too few free CPUs \(1 on a, 0 on b\) for 2 ranks"),
+        ([(3, 0), (3, 0)], {"decode_tp": 4}, "too few free CPUs.*on one node"),
+        ([(9, 0), (9, 0)], {"transport": "shm"}, "--transport shm works within one node"),
+    ],
+)
+def test_a_cluster_that_cannot_hold_the_workers_is_refused(nodes, settings, cause):
+    with pytest.raises(StartupError, match=cause):
+        plan(nodes, **settings)
+
+
+def test_shared_memory_is_allowed_where_no_hand_off_leaves_a_node():
+    assert places(plan([(0, 0), (9, 0)], transport="shm")) == ["b", "b"]
+    assert places(plan([(9, 0), (9, 0)], transport="shm", prefill=0, decode=2)) == ["b", "a"]
