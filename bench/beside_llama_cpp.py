@@ -5,7 +5,6 @@ python -m bench.beside_llama_cpp --llama-server PATH --gguf PATH
 
 import argparse
 import os
-import random
 import statistics
 import time
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from bench.servers import DEFAULT_MODEL, KVRELAY_SERVE, running
+from bench.servers import DEFAULT_MODEL, complete, random_prompt, running, running_kvrelay
 
 STREAMS = 8
 LONG_PROMPT_TOKENS = 1024
@@ -22,35 +21,27 @@ LONG_PROMPT_TOKENS = 1024
 Workload = Callable[[httpx.Client, int], float]
 
 
-def _prompt(seed: int, tokens: int) -> list[int]:
-    # Ids, so that both servers see the same tokens; random, so that no prefix is cached by chance.
-    return random.Random(seed).choices(range(1000, 30_000), k=tokens)
-
-
 def _complete(client: httpx.Client, prompt: list[int], output_tokens: int) -> int:
     """Returns the prompt tokens that were cached."""
-    body = {"prompt": prompt, "max_tokens": output_tokens, "temperature": 0, "ignore_eos": True}
-    usage = client.post("/v1/completions", json=body).raise_for_status().json()["usage"]
-    if (usage["prompt_tokens"], usage["completion_tokens"]) != (len(prompt), output_tokens):
-        raise RuntimeError(f"{client.base_url} did other work than it was asked for: {usage}")
+    usage = complete(client, prompt, output_tokens)["usage"]
     return int(usage["prompt_tokens_details"]["cached_tokens"])
 
 
 def prefill(client: httpx.Client, seed: int) -> float:
     started_s = time.perf_counter()
-    cached_tokens = _complete(client, _prompt(seed, LONG_PROMPT_TOKENS), 1)
+    cached_tokens = _complete(client, random_prompt(seed, LONG_PROMPT_TOKENS), 1)
     return (LONG_PROMPT_TOKENS - cached_tokens) / (time.perf_counter() - started_s)
 
 
 def one_stream(client: httpx.Client, seed: int) -> float:
     started_s = time.perf_counter()
-    _complete(client, _prompt(seed, 8), 128)
+    _complete(client, random_prompt(seed, 8), 128)
     return 128 / (time.perf_counter() - started_s)
 
 
 def eight_streams(client: httpx.Client, seed: int) -> float:
     # One token past a page's end, so that each server has exactly one token left to compute.
-    prompts = [_prompt(seed + n, LONG_PROMPT_TOKENS + 1) for n in range(STREAMS)]
+    prompts = [random_prompt(seed + n, LONG_PROMPT_TOKENS + 1) for n in range(STREAMS)]
     with ThreadPoolExecutor(STREAMS) as threads:
         list(threads.map(lambda prompt: _complete(client, prompt, 1), prompts))
         started_s = time.perf_counter()
@@ -76,15 +67,15 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=5)
     args = parser.parse_args()
     threads = str(len(os.sched_getaffinity(0)))
-    ours = [*KVRELAY_SERVE, "--model", args.model, "--prefill", "0", "--threads", threads]
+    ours = ["--model", args.model, "--prefill", "0", "--threads", threads]
     ours += ["--device", "cpu"]
     peer = [args.llama_server, "-m", args.gguf, "--offline", "-t", threads]
     peer += ["-np", str(STREAMS), "-c", str(2 * STREAMS * LONG_PROMPT_TOKENS)]
 
-    with running(ours, "/ready") as kvrelay, running(peer, "/health") as llama_cpp:
+    with running_kvrelay(*ours) as kvrelay, running(peer, "/health") as llama_cpp:
         clients = [kvrelay.client, llama_cpp.client]
         for client in clients:
-            _complete(client, _prompt(0, 64), 16)  # warms up
+            _complete(client, random_prompt(0, 64), 16)  # warms up
         print(f"Tokens a second on {threads} threads: median (range) of {args.runs} runs\n")
         print("| Workload | kvrelay | llama.cpp | Ratio |\n|---|---|---|---|")
         seed = 0

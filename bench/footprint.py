@@ -7,14 +7,14 @@ import time
 
 import psutil
 
-from bench.servers import DEFAULT_MODEL, KVRELAY_SERVE, running
+from bench.servers import DEFAULT_MODEL, running_kvrelay
 
 IDLE_S = 20
 
 
 def main() -> None:
     started_s = time.monotonic()
-    with running([*KVRELAY_SERVE, "--model", DEFAULT_MODEL], "/ready") as server:
+    with running_kvrelay("--model", DEFAULT_MODEL) as server:
         ready_s = time.monotonic() - started_s
         server.client.post("/v1/completions", json={"prompt": "Hello"}).raise_for_status()
         serve = psutil.Process(server.pid)

@@ -1,6 +1,7 @@
 """Starts a server on loopback for the length of a benchmark."""
 
 import contextlib
+import random
 import socket
 import subprocess
 import sys
@@ -8,12 +9,12 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import httpx
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-KVRELAY_SERVE = [str(Path(sys.executable).with_name("kvrelay")), "serve"]
+_KVRELAY_SERVE = [str(Path(sys.executable).with_name("kvrelay")), "serve"]
 _START_TIMEOUT_S = 600
 
 
@@ -44,6 +45,29 @@ def running(command: Sequence[str], ready_path: str) -> Iterator[Server]:
             yield Server(process.pid, client)
         finally:
             process.terminate()
+
+
+@contextlib.contextmanager
+def running_kvrelay(*flags: str, store: str = "file") -> Iterator[Server]:
+    """With a store of its own, so that no run finds an earlier one's pages."""
+    with tempfile.TemporaryDirectory() as folder:
+        place = ["--store-path", folder] if store == "file" else []
+        with running([*_KVRELAY_SERVE, *flags, "--store", store, *place], "/ready") as server:
+            yield server
+
+
+def random_prompt(seed: int, tokens: int) -> list[int]:
+    # Ids, so that all servers see the same tokens; random, so that no prefix is cached by chance.
+    return random.Random(seed).choices(range(1000, 30_000), k=tokens)
+
+
+def complete(client: httpx.Client, prompt: list[int], output_tokens: int) -> dict[str, Any]:
+    body = {"prompt": prompt, "max_tokens": output_tokens, "temperature": 0, "ignore_eos": True}
+    reply: dict[str, Any] = client.post("/v1/completions", json=body).raise_for_status().json()
+    usage = reply["usage"]
+    if (usage["prompt_tokens"], usage["completion_tokens"]) != (len(prompt), output_tokens):
+        raise RuntimeError(f"{client.base_url} did other work than it was asked for: {usage}")
+    return reply
 
 
 def _answers(client: httpx.Client, path: str) -> bool:

@@ -1,0 +1,94 @@
+"""A worker's one check of cache events, beside an all-reduce for each of four kinds.
+
+Two processes, on gloo. The check is the real one, and its ops end as soon as they start.
+
+python -m bench.event_check
+"""
+
+import asyncio
+import contextlib
+import multiprocessing
+import secrets
+import statistics
+import time
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from engine.follower import Follower
+from engine.meeting import Meeting, RankLost
+from engine.model import CPU
+from engine.ranks import Ranks
+from kvstore.layout import Shard
+from kvstore.ops import Op, Status
+
+KINDS = 4
+STEPS = 2000
+FORWARD_S = 0.003
+
+_RUNNER: Any = SimpleNamespace(model=SimpleNamespace(chain_seed=b""))
+_MOVER: Any = SimpleNamespace(
+    dock=SimpleNamespace(endpoint="", staging_pages=0, pool=[]),
+    start=lambda op, report: report(Status(ended=True)),
+    close=lambda: None,
+)
+
+
+def _separate(meeting: Meeting) -> float:
+    started_s = time.perf_counter()
+    for _ in range(KINDS):
+        meeting.reduce_events(torch.zeros(1, dtype=torch.int64)).wait()
+    return time.perf_counter() - started_s
+
+
+def _merged(ranks: Ranks, forward_s: float) -> float:
+    """The time that the check takes from the step thread."""
+    reports: list[Status] = []
+    for _ in range(KINDS):
+        ranks.start(Op(), reports.append)
+    started_s = time.perf_counter()
+    end_check = ranks.begin_check()
+    assert end_check is not None
+    if forward_s:
+        began_s = time.perf_counter()
+        time.sleep(forward_s)  # as a host does while its GPU computes
+        started_s += time.perf_counter() - began_s
+    end_check()
+    assert len(reports) == KINDS
+    return time.perf_counter() - started_s
+
+
+def _median_s(step: Callable[[], float]) -> float:
+    return statistics.median(step() for _ in range(STEPS))
+
+
+def _follow(token: str) -> None:
+    meeting = Meeting(token, Shard(1, 2), CPU)
+    _median_s(lambda: _separate(meeting))
+    with contextlib.suppress(RankLost):
+        asyncio.run(Follower(meeting, _RUNNER, _MOVER).run())
+
+
+def main() -> None:
+    token = secrets.token_hex(16)
+    follower = multiprocessing.get_context("spawn").Process(target=_follow, args=[token])
+    follower.start()
+    meeting = Meeting(token, Shard(0, 2), CPU)
+    separate_s = _median_s(lambda: _separate(meeting))
+    ranks = Ranks(meeting, _RUNNER, _MOVER)
+    times_s = {
+        "Four all-reduces": separate_s,
+        "One check, awaited at once": _median_s(lambda: _merged(ranks, 0)),
+        "One check, beside a forward pass": _median_s(lambda: _merged(ranks, FORWARD_S)),
+    }
+    ranks.close()
+    follower.join()
+    print(f"Median of {STEPS} steps\n\n| Events are agreed by | µs | Ratio |\n|---|---|---|")
+    for name, time_s in times_s.items():
+        print(f"| {name} | {time_s * 1e6:.0f} | {time_s / separate_s:.2f} |")
+
+
+if __name__ == "__main__":
+    main()
