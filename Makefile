@@ -5,6 +5,8 @@
 BIN := .venv/bin
 DONE := .venv/.done
 DEFAULT_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+# Three files at a time, since many tests wait on other processes. ARGS="-n 0" runs them in turn.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 3 --dist loadfile --no-loadscope-reorder
 
 # The model, and what calls for Mooncake, may come from a flag, a variable or a config file.
 FLAGS := $(subst --config ,--config=,$(strip $(ARGS)))
@@ -19,10 +21,10 @@ serve: $(DONE)-package $(if $(WANTS_MOONCAKE),$(DONE)-mooncake)
 	@exec $(BIN)/kvrelay serve $(if $(HAS_MODEL),,--model $(DEFAULT_MODEL)) $(ARGS)
 
 test: $(DONE)-dev $(DONE)-mooncake
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-quick: $(DONE)-dev $(DONE)-mooncake
-	$(BIN)/pytest -m "not slow" --ignore tests/gpu $(ARGS)
+	$(PYTEST) -m "not slow" --ignore tests/gpu $(ARGS)
 
 test-kernels: $(DONE)-dev
 	TRITON_INTERPRET=1 $(BIN)/pytest tests/gpu $(ARGS)

@@ -46,12 +46,6 @@ class DecodeScheduler(Scheduler):
         """If no pull has begun, none will. One that has begun must still be ended."""
         self._expected.discard(request)
 
-    def plan(self) -> list[Span]:
-        if not self._grow_running():
-            return []
-        self._reserve()
-        return self._spans(self._running_by_age())
-
     def take_pulls(self) -> list[Pull]:
         pulls, self._pulls = self._pulls, []
         return pulls
@@ -70,6 +64,12 @@ class DecodeScheduler(Scheduler):
     def release(self, request: Request) -> None:
         self._expected.discard(request)
         super().release(request)
+
+    def _plan(self) -> list[Span]:
+        if not self._grow_running():
+            return []
+        self._reserve()
+        return self._spans(self._running_by_age())
 
     def _check_fits(self, request: Request) -> None:
         if request.prompt_tokens + request.max_tokens > self.pool_tokens:

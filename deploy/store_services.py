@@ -2,10 +2,12 @@
 
 import contextlib
 import fcntl
+import logging
 import os
 import signal
 import socket
 import subprocess
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +20,8 @@ from wire.errors import StartupError
 LEAST_STORE_BYTES = 16 << 20  # one of Mooncake's slabs
 _START_TIMEOUT_S = 120  # over RDMA, all of the store's memory is pinned first
 _CONNECT_TIMEOUT_S = 5
+_WATCH_INTERVAL_S = 1.0
+_LONGEST_BACK_OFF_S = 60.0
 _MASTER_POLICY = (
     # A dead node's keys exist, but cannot be read, for this long. Nodes report every second.
     "--client_ttl=4",
@@ -33,6 +37,8 @@ _MASTER_POLICY = (
     "--enable_metric_reporting=false",
     "--minloglevel=2",
 )
+
+_log = logging.getLogger(__name__)
 
 
 class Service:
@@ -74,6 +80,11 @@ class Service:
             if process.poll() is not None or time.monotonic() > deadline_s:
                 raise StartupError(f"--store mooncake: {self._name} did not start: {self._cause()}")
             time.sleep(0.02)
+
+    def restart_if_dead(self) -> None:
+        if self._process is not None and self._process.poll() is not None:
+            _log.warning("%s has ended; starting it again", self._name)
+            self.start()
 
     def kill(self) -> None:
         """It has nothing to save, and may be frozen, so it is not asked first."""
@@ -143,10 +154,28 @@ class StoreServices:
 
 @contextlib.contextmanager
 def running_store(host: str, size_bytes: int, log_folder: Path) -> Iterator[str]:
-    """Yields the master's host:port, once a put would work."""
+    """Yields the master's host:port, once a put would work. A process that dies is restarted."""
     with contextlib.closing(StoreServices(host, size_bytes, log_folder)) as services:
         services.start()
-        yield services.address
+        stopping = threading.Event()
+        # Not joined: a start may wait for minutes, and what it starts dies with this process.
+        threading.Thread(target=_supervise, args=(services, stopping), daemon=True).start()
+        try:
+            yield services.address
+        finally:
+            stopping.set()
+
+
+def _supervise(services: StoreServices, stopping: threading.Event) -> None:
+    wait_s = _WATCH_INTERVAL_S
+    while not stopping.wait(wait_s):
+        try:
+            services.master.restart_if_dead()
+            services.storage.restart_if_dead()
+            wait_s = _WATCH_INTERVAL_S
+        except StartupError as error:
+            _log.warning("%s", error)
+            wait_s = min(2 * wait_s, _LONGEST_BACK_OFF_S)
 
 
 def check_master(address: str) -> None:

@@ -93,6 +93,7 @@ class Scheduler(ABC):
         self._max_running_requests = max_running_requests
         self._arrivals = 0
         self._loads: dict[Op, _Loading] = {}
+        self._loaded: list[_Loading] = []
 
     def add(self, request: Request) -> None:
         """Queues a request, or raises Refusal."""
@@ -102,9 +103,18 @@ class Scheduler(ABC):
         self._move(request, self.QUEUES[0])
         self._prefetch(request)
 
-    @abstractmethod
     def plan(self) -> list[Span]:
         """Admits what fits, and returns the next step. Each span must then be `record`ed."""
+        # Not as each is reported, or an abort could come between a transfer's plan and its start.
+        loaded, self._loaded = self._loaded, []
+        for request, end_page, then in loaded:
+            request.computed_tokens = end_page * self.page_size
+            if request.queue is None:
+                self._drop_claim(request)
+            else:
+                self.tree.commit(_claim_of(request), request.keys[:end_page])
+                then(request)
+        return self._plan()
 
     def record(self, span: Span) -> None:
         """The span's KV is in its pages, or will be before any later step or transfer begins."""
@@ -117,13 +127,7 @@ class Scheduler(ABC):
         """An op from `tiers.take_orders` has moved on."""
         self.tiers.report(op, status, self.now_s)
         if status.ended and op in self._loads:
-            request, end_page, then = self._loads.pop(op)
-            request.computed_tokens = end_page * self.page_size
-            if request.queue is None:
-                self._drop_claim(request)
-            else:
-                self.tree.commit(_claim_of(request), request.keys[:end_page])
-                then(request)
+            self._loaded.append(self._loads.pop(op))
 
     def release(self, request: Request) -> None:
         """The one way out, from any queue: finish, abort and failure all end here."""
@@ -136,6 +140,9 @@ class Scheduler(ABC):
     def time_in_s(self, request: Request, queue: str) -> float:
         current_s = self.now_s - request.entered_s if request.queue == queue else 0.0
         return request.spent_s[queue] + current_s
+
+    @abstractmethod
+    def _plan(self) -> list[Span]: ...
 
     @abstractmethod
     def _check_fits(self, request: Request) -> None: ...

@@ -25,6 +25,12 @@ class Node:
     def end_page(self) -> int:
         return self.start_page + len(self.keys)
 
+    def key_before(self, index: int) -> PageKey:
+        """Empty before a sequence's first page."""
+        if index:
+            return self.keys[index - 1]
+        return self.parent.keys[-1] if self.parent and self.start_page else b""
+
     def upwards(self, start_page: int = 0) -> Iterator["Node"]:
         """This node and its ancestors, as far as the one that holds `start_page`."""
         node = self

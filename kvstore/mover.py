@@ -19,7 +19,7 @@ _THREADS: dict[type[Op], int] = {
     Load: 1,
     Stage: 1,
     Fetch: 16,
-    Lookup: LANE_OPS,
+    Lookup: 2 * LANE_OPS,  # for prefetches, and for audits
     Read: LANE_OPS,
     Write: LANE_OPS,
     Clear: 1,

@@ -99,9 +99,8 @@ class Publisher:
         self._backups.back_up(node)
         batch.holds.append(hold)
         host_pages = tree.host.pages(node)
-        assert node.parent is not None
-        before = node.keys[:published_pages][-1:] or node.parent.keys[-1:] or [b""]
-        write.pages += stored_pages(node.keys[published_pages : len(host_pages)], before[0])
+        keys = node.keys[published_pages : len(host_pages)]
+        write.pages += stored_pages(keys, node.key_before(published_pages))
         write.host_pages += host_pages[published_pages:]
         node.published_pages = len(host_pages)
         return True

@@ -6,11 +6,13 @@ Like the scheduler, it only decides. Ops go out through `take_orders`, and come 
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from kvstore.auditor import Auditor
 from kvstore.backups import Backups
 from kvstore.component import Node
 from kvstore.full_attention import FULL, FullAttention
+from kvstore.lane import Lane
 from kvstore.ops import Backup, Clear, Load, Lookup, Op, Order, Read, Status, Write
 from kvstore.prefetcher import Prefetch, Prefetcher
 from kvstore.publisher import Publisher
@@ -70,7 +72,9 @@ class Tiers:
         self._backups = Backups(self.tree, self._device)
         self._publisher = Publisher(self.tree, self._backups)
         self._prefetcher = Prefetcher(self.tree, prefetch_policy, self.rates)
-        self._lanes = (self._publisher.lane, self._prefetcher.lookups, self._prefetcher.reads)
+        self._auditor = Auditor()
+        self._lanes: list[Lane[Any]] = [self._publisher.lane, self._auditor.lane]
+        self._lanes += [self._prefetcher.lookups, self._prefetcher.reads]
         self._loads: dict[Load, Hold] = {}
         self._orders: list[Order] = []
         self._dropping = False
@@ -130,8 +134,12 @@ class Tiers:
         self.tree.commit(claim, keys)
         if claim.shared_pages <= visit.used_pages:
             return
-        for node in reversed(list(claim.anchor.upwards(visit.used_pages))):
+        nodes = list(claim.anchor.upwards(visit.used_pages))[::-1]
+        for node in nodes:
             node.uses += node.start_page >= visit.used_pages
+        if self._has_store and not (published or visit.used_pages):
+            self._auditor.audit([node for node in nodes if self._should_be_stored(node)])
+        for node in nodes:
             if published:
                 node.published_pages = len(node.keys)
             if node.uses >= self._uses_to_write:
@@ -162,12 +170,14 @@ class Tiers:
     def expire(self, checked_s: float) -> None:
         """Applies time limits. All progress made before `checked_s` has been reported."""
         self._publisher.lane.newly_stalled(checked_s)
+        self._auditor.lane.newly_stalled(checked_s)
         self._prefetcher.expire(checked_s)
 
     def take_orders(self, now_s: float) -> list[Order]:
         """Start them in order, once no step that the scheduler has recorded is running."""
         prefetcher, publisher = self._prefetcher, self._publisher
         self._orders += prefetcher.take(now_s, stalled_writes=bool(publisher.lane.stalled_ops))
+        self._orders += self._auditor.take(now_s)
         if not prefetcher.starved:
             self._orders += publisher.take(now_s)
         if not (prefetcher.reserved_pages or publisher.has_backlog):
@@ -187,6 +197,10 @@ class Tiers:
                 self._backups.ended(op)
             case Load() if status.ended:
                 self.tree.let_go(self._loads.pop(op))
+            case Lookup() if op in self._auditor.lane.flights:
+                for node in self._auditor.report(op, status, now_s):
+                    node.published_pages = 0
+                    self._publisher.queue(node)
             case Lookup():
                 self._prefetcher.looked_up(op, status, now_s)
             case Read():
@@ -226,6 +240,11 @@ class Tiers:
     def _is_unpublished(self, node: Node) -> bool:
         return self._has_store and node.published_pages < len(self._device.pages(node))
 
+    def _should_be_stored(self, node: Node) -> bool:
+        # A locked one may be on its way there.
+        written = node.published_pages > 0 and not self.tree.host.is_locked(node)
+        return written and node.uses >= self._uses_to_write
+
     def _is_loading(self, hold: Hold | None) -> bool:
         """A request waits for another's load of its prefix, instead of making a second copy."""
         return hold is not None and any(
@@ -234,10 +253,11 @@ class Tiers:
         )
 
     def _evicting(self, node: Node, keep_pages: int) -> None:
+        """Under any policy: a host tier smaller than the device has long dropped its copy."""
         writes_back = self._uses_to_write == math.inf
         if not self._dropping and (writes_back or node.uses >= self._uses_to_write):
             due = self._is_unpublished(node) and not self._publisher.lane.stalled_ops
-            if due or (writes_back and self._kept_host_pages):
+            if due or self._kept_host_pages:
                 self._backups.back_up(node)
             if due:
                 self._publisher.queue(node)

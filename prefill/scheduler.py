@@ -38,15 +38,6 @@ class PrefillScheduler(Scheduler):
         self._next_page[request] = first_page
         self._move(request, WAITING)
 
-    def plan(self) -> list[Span]:
-        rows = self._max_running_requests - len(self.queues[LOADING]) - len(self.queues[RUNNING])
-        for request in list(islice(self.queues[WAITING].values(), rows)):
-            if not self._step_has_room():
-                break
-            if not self._waits_for_store(request) and not self._admit(request):
-                break
-        return self._spans(list(self.queues[RUNNING].values()))
-
     def record(self, span: Span) -> None:
         super().record(span)
         if span.samples:
@@ -74,6 +65,15 @@ class PrefillScheduler(Scheduler):
     def release(self, request: Request) -> None:
         self._next_page.pop(request, None)
         super().release(request)
+
+    def _plan(self) -> list[Span]:
+        rows = self._max_running_requests - len(self.queues[LOADING]) - len(self.queues[RUNNING])
+        for request in list(islice(self.queues[WAITING].values(), rows)):
+            if not self._step_has_room():
+                break
+            if not self._waits_for_store(request) and not self._admit(request):
+                break
+        return self._spans(list(self.queues[RUNNING].values()))
 
     def _check_fits(self, request: Request) -> None:
         if request.prompt_tokens > self.pool_tokens:

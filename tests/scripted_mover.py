@@ -79,7 +79,7 @@ class ScriptedMover:
         if not self.open:
             return None
         op = rng.choice(list(self.open))
-        fail = not isinstance(op, Backup | Load) and rng.random() < 0.1
+        fail = rng.random() < {Backup: 0, Load: 0, Read: 0.3}.get(type(op), 0.1)
         self.advance(op, rng.randint(1, 4), fail)
         return f"{'failed ' * fail}{type(op).__name__}"
 

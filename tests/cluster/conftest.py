@@ -29,16 +29,22 @@ def files(tmp_path):
 
 
 @pytest.fixture
-def services(tmp_path, monkeypatch):
-    """A Mooncake store. Ask for it before `make_rig`, so that it outlives the workers."""
-    with store_services(tmp_path) as services, contextlib.ExitStack() as clients:
+def mooncake(monkeypatch):
+    """Gives the settings for the store at an address. Ask for it before `make_rig`."""
+    with contextlib.ExitStack() as clients:
         # A real worker's client ends with its process.
-        monkeypatch.setattr(
-            pools,
-            "MooncakeStore",
-            lambda *args: clients.enter_context(contextlib.closing(MooncakeStore(*args))),
-        )
-        services.settings = {"store": "mooncake", "store_address": services.address, **WAIT}
+        def open_store(*args):
+            return clients.enter_context(contextlib.closing(MooncakeStore(*args)))
+
+        monkeypatch.setattr(pools, "MooncakeStore", open_store)
+        yield lambda address: {"store": "mooncake", "store_address": address, **WAIT}
+
+
+@pytest.fixture
+def services(tmp_path, request):
+    """A Mooncake store. Ask for it before `make_rig`, so that it outlives the workers."""
+    with store_services(tmp_path) as services:
+        services.settings = request.getfixturevalue("mooncake")(services.address)
         yield services
 
 

@@ -13,6 +13,7 @@ from decode.handoff import Handoff
 from decode.scheduler import Pull
 from engine.runner import CpuRunner
 from engine.scheduler import Request
+from kvstore.host_pool import HostPool
 from kvstore.shm_transport import ShmTransport
 from kvstore.transport import TransferError
 from router.link import Link
@@ -102,6 +103,22 @@ def test_leaving_frees_a_request_that_waits_in_any_queue(make_rig):
             send_and_leave(rig, random_prompt(0, 50), leave_when=waiting)
             wait_until(lambda: not waiting())
         rig.assert_drained()
+
+
+def test_a_client_may_leave_just_as_its_load_ends(make_rig, threads, monkeypatch):
+    rig, prompt, go, load = make_rig(), random_prompt(0, 100), threading.Event(), HostPool.load
+    rig.checked(prompt, 2)
+    rig.flush("device")
+    monkeypatch.setattr(HostPool, "load", lambda *args: (go.wait(), load(*args)))
+    inbox, leave = rig.workers["decode-0"]._inbox, threading.Event()
+    threads.submit(send_and_leave, rig, prompt, leave.is_set)
+    wait_until(lambda: rig.metric("queued_requests", worker="decode-0", queue="loading"))
+    with rig.paused("decode-0"):  # so that it hears of both between the same two steps
+        for events, happen in enumerate([go, leave], 1):
+            happen.set()
+            wait_until(lambda events=events: inbox.qsize() == events)
+    rig.checked(prompt, 2)
+    rig.assert_drained()
 
 
 def test_decode_goes_on_without_its_prefill_worker(make_rig, threads):

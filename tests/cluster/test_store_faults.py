@@ -6,8 +6,10 @@ import shutil
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 
+from deploy.store_services import running_store
 from kvstore import lane, prefetcher
 from kvstore.file_store import FileStore
 from kvstore.host_pool import HEADER_BYTES
@@ -92,6 +94,17 @@ def test_pages_that_could_not_be_written_are_written_at_their_next_use(make_rig,
     assert rig.checked(prompt, 2).hits == {"store": 96}
 
 
+def test_a_store_that_was_emptied_is_refilled_by_hits(make_rig, files):
+    rig, prompt = make_rig(**files, store_metadata_ttl=0), random_prompt(0, 100)
+    rig.checked(prompt, 2)
+    rig.flush()
+    shutil.rmtree(files["store_path"])
+    assert rig.checked(prompt, 2).hits == {"device": 96}
+    wait_until(lambda: len(list(Path(files["store_path"]).glob("*/*.kv"))) == 6 * 2)
+    rig.flush("device", "host")
+    assert rig.checked(prompt, 2).hits == {"store": 96}
+
+
 @contextlib.contextmanager
 def hanging(monkeypatch, *methods):
     thawed = threading.Event()
@@ -153,6 +166,17 @@ def test_losing_mooncake_costs_a_miss(services, make_rig, monkeypatch, fault, vi
             assert rig.checked(prompt, 20).hits == {}
         assert rig.metric("store_errors_total", worker="prefill-0") > 0
     assert_heals(rig)
+
+
+def test_the_store_processes_that_serve_starts_come_back_unaided(tmp_path, mooncake, make_rig):
+    with running_store("127.0.0.1", 64 << 20, tmp_path) as address:
+        rig = make_rig(prefill=0, **mooncake(address))
+        for program in ("mooncake_master", "mooncake_client"):
+            assert_heals(rig)
+            [victim] = [child for child in psutil.Process().children() if child.name() == program]
+            victim.kill()
+            wait_until(lambda victim=victim: not victim.is_running())
+        assert_heals(rig)
 
 
 def test_a_store_that_cannot_be_cleared_fails_the_flush(services, make_rig):

@@ -16,6 +16,7 @@ from deploy import pools, workers
 from engine.meeting import RankLost
 from kvstore import prefetcher
 from kvstore.file_store import FileStore
+from kvstore.host_pool import HostPool
 from tests.gpu.emulated import EmulatedGpu
 from tests.models import FAMILIES, random_prompt
 from tests.observing import wait_until
@@ -60,6 +61,20 @@ def test_staged_pages_and_retraction_on_several_ranks(make_rig, files, threads, 
         rig.check(reply)
     assert rig.metric("retractions_total") > 0
     rig.assert_drained()
+
+
+def test_a_step_waits_for_the_slowest_ranks_copy_of_the_pages_that_it_takes(make_rig, monkeypatch):
+    rig = make_rig(prefill=0, decode_tp=2, decode_cache_tokens=128, write_policy="write-back")
+    quick, back_up = rig.workers["decode-0"]._ranks._mover._host, HostPool.back_up
+
+    def late_on_rank_1(pool, *pages):
+        time.sleep(0.5 * (pool is not quick))
+        back_up(pool, *pages)
+
+    monkeypatch.setattr(HostPool, "back_up", late_on_rank_1)
+    rig.checked(PROMPT, 2)
+    rig.checked(random_prompt(1, 127), 1)
+    assert rig.checked(PROMPT, 2).hits == {"host": 96}
 
 
 def test_one_rank_writes_a_head_that_several_hold(make_rig, files, monkeypatch):

@@ -115,12 +115,14 @@ def test_a_retracted_request_resumes_from_the_host_tier(make_rig, threads, monke
         record(scheduler, span)
 
     monkeypatch.setattr(Scheduler, "record", note_length)
-    rig = make_rig(decode_cache_tokens=480, host_cache_tokens=400, write_policy=policy)
-    for reply in rig.together(threads, [random_prompt(seed, 8) for seed in range(2)], 460):
+    # With no hand-off the two keep step, so the parked one has just filled its last page.
+    monkeypatch.setattr("decode.scheduler.HEADROOM_TOKENS", 0)
+    rig = make_rig(prefill=0, decode_cache_tokens=288, host_cache_tokens=160, write_policy=policy)
+    for reply in rig.together(threads, [random_prompt(seed, 8) for seed in range(2)], 270):
         rig.check(reply)
         assert reply.hits == {}
     assert rig.metric("retractions_total") > 0
-    assert max(lengths) <= 16  # its last, partly filled page alone
+    assert max(lengths) <= 16  # nothing but a partly filled page is computed again
     rig.assert_drained()
 
 
@@ -139,6 +141,20 @@ def test_no_store_call_runs_on_the_schedulers_thread(either_store, make_rig, mon
         rig.checked(PROMPT, 2)
         rig.flush(*tiers)
     assert callers == {("exists", "lookup"), ("get", "read"), ("put", "write"), ("clear", "clear")}
+
+
+def test_the_store_is_cleared_only_after_every_workers_writes(
+    make_rig, files, threads, monkeypatch
+):
+    calls, go, put, clear = [], threading.Event(), FileStore.put, FileStore.clear
+    monkeypatch.setattr(FileStore, "put", lambda *a: (go.wait(), put(*a), calls.append("put")))
+    monkeypatch.setattr(FileStore, "clear", lambda *a: (calls.append("clear"), clear(*a)))
+    monkeypatch.setattr("kvstore.lane.STALL_S", 600)
+    rig = make_rig(**files)
+    rig.checked(PROMPT, 1)  # decode has nothing to write
+    threading.Timer(0.5, go.set).start()
+    rig.flush("store")
+    assert calls == ["put", "clear", "clear"]
 
 
 def test_a_flush_spares_running_requests_and_other_models(make_rig, files, threads):

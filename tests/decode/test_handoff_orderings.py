@@ -75,6 +75,7 @@ class World:
     def step_decode(self):
         spans = self.movers[self.decode].plan()
         for request, first_page, pages in self.decode.take_pulls():
+            assert request.queue == decode.TRANSFER
             self.pulls[request.id] = (request, deque(pages), deque())
             self.seen["partial pulls"] += first_page > 0
             if request.id in self.at_prefill:
@@ -173,6 +174,8 @@ class World:
         else:
             pytest.fail("some request never ended")
         for scheduler, mover in self.movers.items():
+            mover.settle()
+            assert not mover.plan()
             mover.settle()
             scheduler.tiers.check()
             assert scheduler.tree.page_counts().held == 0

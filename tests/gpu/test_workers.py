@@ -1,11 +1,13 @@
-"""Prefill, hand-off and decode on the CUDA back end, over gRPC and staged shared memory."""
+"""Prefill, a staged hand-off, decode and the host tier on the CUDA back end, over gRPC."""
 
 import asyncio
+import threading
 
 from bench.direct import attached
 from deploy import pools
 from deploy.sizing import gpu_pools
 from deploy.workers import LoadedWorker, WorkerSpec
+from engine.cuda.runner import CudaRunner
 from engine.models.config import read_config
 from tests.models import assert_reference, random_prompt
 from wire import relay_pb2 as pb
@@ -16,6 +18,13 @@ ROLES = {"prefill": "prefill", "decode": "decode"}
 
 def test_handed_off_answers_equal_transformers(tiny_model, gpu, monkeypatch):
     monkeypatch.setattr(pools, "STAGING_SLOT_BYTES", 20_000)  # two pages, so offers come in parts
+    launch, one_at_a_time = CudaRunner.launch, threading.Lock()
+
+    def launch_alone(runner, rows):
+        with one_at_a_time:  # Triton's interpreter keeps its grid in a global
+            return launch(runner, rows)
+
+    monkeypatch.setattr(CudaRunner, "launch", launch_alone)
     folder = tiny_model("llama3")
     settings = Settings(
         "tiny",
@@ -44,13 +53,15 @@ def test_handed_off_answers_equal_transformers(tiny_model, gpu, monkeypatch):
         tokens = [token for output in outputs for token in output.tokens]
         assert_reference(folder, prompt, [t.id for t in tokens], [t.logprob for t in tokens])
         report = outputs[0].report
-        return len(tokens), report.device_cached_tokens, report.transferred_tokens
+        return len(tokens), report.host_cached_tokens, report.transferred_tokens
 
     async def story():
-        workers = [loaded[role].build(pages[role], 0) for role in ROLES]
+        workers = [loaded[role].build(pages[role], 8) for role in ROLES]
         async with attached(workers[0]) as prefill, attached(workers[1]) as decode:
             cold = random_prompt(0, 70)
             assert await ask(prefill, decode, cold) == (4, 0, 70)
+            for worker in workers:
+                worker.post(worker.scheduler.tiers.drop, ["device"])
             together = [ask(prefill, decode, p) for p in ([*cold[:40], 3], random_prompt(1, 15))]
             assert await asyncio.gather(*together) == [(4, 32, 9), (4, 0, 15)]
 

@@ -225,3 +225,21 @@ def test_an_answer_that_grows_a_page_at_a_time_is_one_node():
         tiers.commit(visit, claim, keys[:pages])
     assert [len(node.keys) for node in tiers.tree.nodes()] == [10]
     assert tiers.tree.host_page_counts().cached == 10
+
+
+def test_a_host_tier_smaller_than_the_device_catches_what_the_device_evicts():
+    worker = Worker(pages=16, host_pages=10)
+    for name in "abcde":
+        worker.serve(name, 3)
+    assert hit_pages(worker.serve("f", 3)) == (0, 0, 0)
+    assert hit_pages(worker.serve("a", 3)) == (0, 3, 0)
+
+
+@pytest.mark.parametrize("lost_page", [0, 5])
+def test_a_hit_on_a_prefix_that_the_store_has_lost_writes_it_again(lost_page):
+    worker = Worker()
+    keys = worker.serve("a", 6).keys
+    del worker.store[keys[lost_page]]
+    assert hit_pages(worker.serve("a", 8)) == (6, 0, 0)
+    assert len(worker.store) == 8
+    assert worker.tiers.store_errors == 0
