@@ -149,7 +149,7 @@ class World:
 
     def fault(self):
         if self.at_decode:
-            name = self.random.choice(list(self.at_decode))
+            name = self.random.choice(list(self.decode.queues["loading"] or self.at_decode))
             if self.random.random() < 0.5:
                 self.seen[f"aborted in {self.at_decode[name].queue}"] += 1
                 self.end(name)
