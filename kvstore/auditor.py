@@ -40,4 +40,4 @@ class Auditor:
         if not status.ended or status.error:
             return []
         doubtful = runs[status.pages // 2 :]
-        return [node for last, start in doubtful for node in list(last.upwards(start))[::-1]]
+        return [node for last, start in doubtful for node in last.path_from(start)]

@@ -40,6 +40,10 @@ class Node:
                 return
             node = node.parent
 
+    def path_from(self, start_page: int) -> list["Node"]:
+        """As `upwards`, head first."""
+        return list(self.upwards(start_page))[::-1]
+
 
 class Component(Protocol):
     """One kind of cached data on the device, with its own pool, locks and order of eviction.

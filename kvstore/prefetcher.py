@@ -189,10 +189,8 @@ class Prefetcher:
                 self._start(prefetch, Read(stored, tree.allocate_host(pages)), self.reads, now_s)
                 self._reserve(prefetch, pages)
                 first_page = min([start_page, *prefetch.read_pages[:1]])
-                prefetch.local_pages, prefetch.read_pages = (
-                    start_page,
-                    range(first_page, start_page),
-                )
+                prefetch.local_pages = start_page
+                prefetch.read_pages = range(first_page, start_page)
             if not at_turn:
                 self._let_go(prefetch)
         del self._to_read[prefetch]

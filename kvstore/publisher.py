@@ -40,7 +40,7 @@ class Publisher:
         """Returns a ticket for `has_finished`."""
         self.last_ticket += 1
         due = self._backlog.get(node) or _Due(self.last_ticket, node.start_page, 0)
-        self._backlog[node] = due._replace(end_page=node.start_page + self._cached_pages(node))
+        self._backlog[node] = due._replace(end_page=node.start_page + self._tree.cached_pages(node))
         return due.ticket
 
     def has_finished(self, ticket: int) -> bool:
@@ -76,11 +76,11 @@ class Publisher:
         most_pages = self._tree.host.pool.total_pages // 4
         while self._backlog and len(write.pages) <= most_pages:
             last, due = next(iter(self._backlog.items()))
-            nodes = list(last.upwards(due.start_page))[::-1]
+            nodes = last.path_from(due.start_page)
             if not all(self._add(node, write, batch) for node in nodes):
                 break
             del self._backlog[last]
-            if sum(map(self._cached_pages, nodes)) < due.end_page - due.start_page:
+            if sum(map(self._tree.cached_pages, nodes)) < due.end_page - due.start_page:
                 self.lane.errors += 1  # evicted before its turn came
         if not write.pages:
             return None
@@ -90,7 +90,7 @@ class Publisher:
     def _add(self, node: Node, write: Write, batch: _Batch) -> bool:
         """Returns False if the host pool has no room for the node yet."""
         tree, published_pages = self._tree, node.published_pages
-        if published_pages >= self._cached_pages(node):
+        if published_pages >= tree.cached_pages(node):
             return True
         hold = tree.hold(node, node.start_page)
         if self._backups.lacking_pages(node) > tree.host.obtainable_pages:
@@ -104,6 +104,3 @@ class Publisher:
         write.host_pages += host_pages[published_pages:]
         node.published_pages = len(host_pages)
         return True
-
-    def _cached_pages(self, node: Node) -> int:
-        return len(self._tree.host.pages(node)) + self._backups.lacking_pages(node)

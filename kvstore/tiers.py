@@ -134,7 +134,7 @@ class Tiers:
         self.tree.commit(claim, keys)
         if claim.shared_pages <= visit.used_pages:
             return
-        nodes = list(claim.anchor.upwards(visit.used_pages))[::-1]
+        nodes = claim.anchor.path_from(visit.used_pages)
         for node in nodes:
             node.uses += node.start_page >= visit.used_pages
         if self._has_store and not (published or visit.used_pages):

@@ -34,7 +34,7 @@ class Hold:
     start_page: int
 
     def nodes(self) -> list[Node]:
-        return list(self.last.upwards(self.start_page))[::-1]
+        return self.last.path_from(self.start_page)
 
 
 class PageCounts(NamedTuple):
@@ -99,7 +99,7 @@ class RadixTree:
                 component.extend(anchor, claim.tables[component.name])
             return
         path = self._insert(anchor, keys)
-        path[-1].open = not (self._cached_pages(path[-1]) or path[-1].uses)
+        path[-1].open = not (self.cached_pages(path[-1]) or path[-1].uses)
         for node in path:
             self._note_cached(node)
         for component in self._components:
@@ -123,7 +123,7 @@ class RadixTree:
             node = component.victim()
             keep_pages = max(0, len(component.pages(node)) - missing_pages)
             self.on_evict(node, keep_pages)
-            cached_pages = self._cached_pages(node)
+            cached_pages = self.cached_pages(node)
             for each in self._components:
                 each.trim(node, keep_pages)
             self._shrunk(node, cached_pages)
@@ -178,7 +178,7 @@ class RadixTree:
     def evict_host(self, pages: int) -> None:
         while pages > 0:
             node = self.host.victim()
-            cached_pages, host_pages = self._cached_pages(node), len(self.host.pages(node))
+            cached_pages, host_pages = self.cached_pages(node), len(self.host.pages(node))
             self.host.trim(node, max(0, host_pages - pages))
             pages -= host_pages
             node.open = False  # or each new page would have all the others copied again
@@ -190,11 +190,15 @@ class RadixTree:
         """How many of `keys` are here without a gap, in either tier. It counts as no use."""
         node = self._root
         while node.end_page < len(keys) and (child := node.children.get(keys[node.end_page])):
-            pages = min(_equal_pages(child, keys), self._cached_pages(child))
+            pages = min(_equal_pages(child, keys), self.cached_pages(child))
             if pages < len(child.keys):
                 return child.start_page + pages
             node = child
         return node.end_page
+
+    def cached_pages(self, node: Node) -> int:
+        """How many of the node's first pages either tier has."""
+        return max(self._tier_pages(node))
 
     def page_counts(self) -> PageCounts:
         return _count(self._components)
@@ -210,7 +214,7 @@ class RadixTree:
             stack += node.children.values()
 
     def cached_keys(self) -> list[PageKey]:
-        return [key for node in self.nodes() for key in node.keys[: self._cached_pages(node)]]
+        return [key for node in self.nodes() for key in node.keys[: self.cached_pages(node)]]
 
     def take_changes(self) -> dict[PageKey, bool]:
         """For each key stored or evicted since the last call, whether either tier has it now."""
@@ -227,7 +231,7 @@ class RadixTree:
                 assert child.start_page == parent.end_page
                 assert child.published_pages <= len(child.keys)
                 if not (child.children or self.host.is_locked(child)):
-                    assert self._cached_pages(child) == len(child.keys)
+                    assert self.cached_pages(child) == len(child.keys)
         assert {claim.anchor for claim in self._claims} <= {self._root, *nodes}
         for component in self._components:
             component.check(nodes, [(c.anchor, c.tables[component.name]) for c in self._claims])
@@ -239,11 +243,8 @@ class RadixTree:
     def _tier_pages(self, node: Node) -> list[int]:
         return [len(tier.pages(node)) for tier in self._tiers]
 
-    def _cached_pages(self, node: Node) -> int:
-        return max(self._tier_pages(node))
-
     def _note_cached(self, node: Node) -> None:
-        self._changes.update(dict.fromkeys(node.keys[self._cached_pages(node) :], True))
+        self._changes.update(dict.fromkeys(node.keys[self.cached_pages(node) :], True))
 
     def _walk(self, node: Node, keys: Sequence[PageKey]) -> list[Node]:
         """The nodes below `node` along `keys`, split so that a tier has all of each or none."""
@@ -278,14 +279,14 @@ class RadixTree:
         return head
 
     def _shrunk(self, node: Node, cached_pages_before: int) -> None:
-        lost = node.keys[self._cached_pages(node) : cached_pages_before]
+        lost = node.keys[self.cached_pages(node) : cached_pages_before]
         self._changes.update(dict.fromkeys(lost, False))
         self._prune(node)
 
     def _prune(self, node: Node) -> None:
         """Drops keys that no tier has. Those above pages in host memory stay, to be refilled."""
         while node.parent and node.keys and not (node.children or self.host.is_locked(node)):
-            keep_pages = self._cached_pages(node)
+            keep_pages = self.cached_pages(node)
             if not keep_pages:
                 del node.parent.children[node.keys[0]]
             del node.keys[keep_pages:]
