@@ -1,3 +1,4 @@
+import itertools
 import math
 import mmap
 import random
@@ -221,11 +222,41 @@ def test_attend_within_a_window_and_with_sinks(
     assert_near(native.attend(*case), PLAIN.attend(*case))
 
 
-def test_a_windows_results_do_not_depend_on_where_a_chunk_starts(native):
-    queries, [row], pool = attention_case([(0, 200)], torch.float32)
-    whole = native.attend(queries, Batch.of([row], 16), pool, LAYER, 60)
-    rest = Batch.of([Row([0] * 117, 83, row.pages, None)], 16)
-    assert torch.equal(native.attend(queries[83:], rest, pool, LAYER, 60), whole[83:])
+@each_dtype
+@settings(max_examples=40)
+@given(
+    st.integers(0, 600) | st.integers(4000, 9000),
+    st.lists(st.just(1) | st.integers(2, 40), min_size=2, max_size=12),
+    st.integers(1, 9),
+    head_dims,
+    page_sizes,
+    st.none() | st.integers(1, 70) | st.integers(71, 5000),
+    st.booleans(),
+)
+@example(8170, [1] * 50, 3, 64, 16, None, False)  # where splits double
+@example(20_000, [1, 300, 1], 2, 10, 1, 8200, True)
+def test_a_token_attends_alike_alone_and_in_any_chunk(
+    native, dtype, start, chunks, group, dim, page_size, window_tokens, has_sinks
+):
+    queries, [row], pool = attention_case([(start, sum(chunks))], dtype, 1, group, dim, page_size)
+    layer = pool, LAYER, window_tokens, 3 * torch.randn(group) if has_sinks else None
+    starts = itertools.accumulate(chunks, initial=start)
+    cut = [
+        Row([0] * tokens, at, row.pages, None) for tokens, at in zip(chunks, starts, strict=False)
+    ]
+    whole = native.attend(queries, Batch.of([row], page_size), *layer)
+    assert torch.equal(native.attend(queries, Batch.of(cut, page_size), *layer), whole)
+
+
+def test_a_token_that_overflows_spoils_only_those_that_see_it(native):
+    queries, [row], pool = attention_case([(0, 100)], torch.float16)
+    case = queries, Batch.of([row], 16), pool, LAYER, 20
+    before = native.attend(*case)
+    pool[row.pages[2], :, LAYER, :, 9] = torch.inf
+    after = native.attend(*case)
+    assert after[41:61].isnan().all()
+    assert torch.equal(after[:41], before[:41])
+    assert torch.equal(after[61:], before[61:])
 
 
 def test_a_missing_page_within_the_window_is_refused(native):

@@ -1,4 +1,4 @@
-// Cuts a batch's attention into tasks. The cuts depend on each row alone, and so do its results.
+// Cuts a batch's attention into tasks. No cut changes a result: see attention.h.
 #include "attention.h"
 
 #include <stdatomic.h>
@@ -8,15 +8,15 @@ typedef struct {
     Head head;
     int64_t first_task, tasks;
     // For a row of one token.
-    int64_t first_span;
-    _Atomic int64_t unfinished_spans;
+    int64_t first_split;
+    _Atomic int64_t unfinished_splits;
 } HeadPlan;
 
 typedef struct {
     HeadPlan *plans;
-    int64_t plan_count, tasks, spans;
+    int64_t plan_count, tasks, splits;
     float *partials, *scratch;
-    int64_t span_floats, scratch_floats;
+    int64_t partial_floats, scratch_floats;
 } Job;
 
 static HeadPlan *plan_of(const Job *job, int64_t task) {
@@ -33,15 +33,15 @@ static void attention_task(const void *argument, int64_t task, int member) {
     const Job *job = argument;
     HeadPlan *plan = plan_of(job, task);
     int64_t part = task - plan->first_task;
+    float *scratch = job->scratch + member * job->scratch_floats;
     if (plan->head.tokens > 1) {
         // Later queries see more keys. Taking them first leaves short tasks for the job's end.
-        attend_chunk(&plan->head, (plan->tasks - 1 - part) * CHUNK_QUERIES,
-                     job->scratch + member * job->scratch_floats);
+        attend_chunk(&plan->head, (plan->tasks - 1 - part) * CHUNK_QUERIES, scratch);
         return;
     }
-    float *partials = job->partials + plan->first_span * job->span_floats;
-    attend_span(&plan->head, part, partials + part * job->span_floats);
-    if (--plan->unfinished_spans == 0) merge_spans(&plan->head, partials);
+    float *partials = job->partials + plan->first_split * job->partial_floats;
+    attend_split(&plan->head, part, partials + part * job->partial_floats, scratch);
+    if (--plan->unfinished_splits == 0) merge_splits(&plan->head, plan->tasks, partials);
 }
 
 static int64_t row_window_tokens(const Attention *call, int64_t row) {
@@ -77,11 +77,11 @@ static void plan_head(Job *job, const Attention *call, int64_t row, int64_t kv_h
         .out = call->out + start,
         .token_stride = call->heads * dim,
     };
-    int64_t spans = head.tokens == 1 ? span_count(head.window_tokens) : 0;
-    int64_t tasks = spans ? spans : ceil_div(head.tokens * group, CHUNK_QUERIES);
-    job->plans[job->plan_count++] = (HeadPlan){head, job->tasks, tasks, job->spans, spans};
+    int64_t splits = head.tokens == 1 ? split_count(&head) : 0;
+    int64_t tasks = splits ? splits : ceil_div(head.tokens * group, CHUNK_QUERIES);
+    job->plans[job->plan_count++] = (HeadPlan){head, job->tasks, tasks, job->splits, splits};
     job->tasks += tasks;
-    job->spans += spans;
+    job->splits += splits;
 }
 
 Status attend(Team *team, const Attention *call) {
@@ -96,13 +96,15 @@ Status attend(Team *team, const Attention *call) {
             plan_head(&job, call, row, kv_head);
 
     // Both sizes are whole cache lines, so threads share none.
-    job.span_floats = span_floats(call->heads / pool->kv_heads, pool->head_dim);
-    job.scratch_floats = job.tasks > job.spans ? chunk_scratch_floats(pool->head_dim) : 0;
-    int64_t floats = job.spans * job.span_floats + team_size(team) * job.scratch_floats;
+    int64_t group = call->heads / pool->kv_heads;
+    job.partial_floats = partial_floats(group, pool->head_dim);
+    job.scratch_floats = most(split_scratch_floats(group, pool->head_dim),
+                              job.tasks > job.splits ? chunk_scratch_floats(pool->head_dim) : 0);
+    int64_t floats = job.splits * job.partial_floats + team_size(team) * job.scratch_floats;
     job.partials = aligned_alloc(LINE_BYTES, floats * sizeof(float));
     Status status = job.partials ? OK : OUT_OF_MEMORY;
     if (status == OK) {
-        job.scratch = job.partials + job.spans * job.span_floats;
+        job.scratch = job.partials + job.splits * job.partial_floats;
         team_run(team, attention_task, &job, job.tasks);
     }
     free(job.partials);

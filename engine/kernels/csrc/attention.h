@@ -1,7 +1,14 @@
-// What attention.c hands to its two inner kernels.
+// What attention.c hands to its two inner kernels, and the order of arithmetic that they share.
 //
-// Both run an online softmax in base 2 over blocks of the context, so their scratch does not grow
-// with it, and neither reads a slot past the context or before the window.
+// A query gets the same bits from either, since every step of this is fixed by positions alone:
+//
+// 1. A score is one chain of FMAs over head_dim, of the scaled query and the key.
+// 2. Keys are cut into splits, and those into blocks. Each split starts an online softmax in base 2
+//    afresh. A block rescales it once, and then adds its weights and values key by key.
+// 3. The splits are merged one by one, from the first, into a softmax that starts with the sink.
+//
+// A block or a split that a query does not see leaves its sums as they are. Neither kernel reads a
+// slot past the context or before the window.
 #pragma once
 
 #include <float.h>
@@ -23,6 +30,19 @@ typedef struct {
     int64_t token_stride;
 } Head;
 
+enum { BLOCK_TOKENS = 32, LEAST_SPLIT_TOKENS = 256, SPLITS_PER_DOUBLING = 8 };
+
+static inline int64_t block_end(int64_t key) { return (key / BLOCK_TOKENS + 1) * BLOCK_TOKENS; }
+
+// Splits let one token use more threads than it has KV heads. They grow with the position, which
+// bounds their number and so the scratch: 16 reach 4k tokens, 56 reach 128k, and 80 a million.
+// They stop growing at a window's size, so that a window has several too.
+static inline int64_t split_end(const Head *head, int64_t key) {
+    int64_t tokens = LEAST_SPLIT_TOKENS;
+    while (2 * tokens * SPLITS_PER_DOUBLING <= least(key, head->window_tokens)) tokens *= 2;
+    return (key | (tokens - 1)) + 1;
+}
+
 static inline float score_scale(const Pool *pool) { return LOG2_E / sqrtf(pool->head_dim); }
 
 // The first key that the query at `position` sees.
@@ -30,10 +50,26 @@ static inline int64_t window_start(const Head *head, int64_t position) {
     return most(0, position + 1 - head->window_tokens);
 }
 
-// A sink is a key with a fixed score and a value of zeros. Without one the score is so low that it
-// weighs nothing, yet finite, as a block may hide all its keys from a query and inf - inf is NaN.
+// The peak before any key. It is finite, as a query may see none of a split and inf - inf is NaN.
+#define NO_PEAK (-FLT_MAX)
+
+// A sink is a key with a fixed score and a value of zeros. At NO_PEAK it weighs nothing.
 static inline float sink_score(const Head *head, int64_t member) {
-    return head->sinks ? fmaxf(head->sinks[member] * LOG2_E, -FLT_MAX) : -FLT_MAX;
+    return head->sinks ? fmaxf(head->sinks[member] * LOG2_E, NO_PEAK) : NO_PEAK;
+}
+
+// What brings the splits so far, and the next one, to their common peak.
+typedef struct {
+    Vec peak, earlier_scale, split_scale;
+} Merge;
+
+INLINE Merge plan_merge(Vec earlier_peak, Vec split_peak) {
+    Vec peak = larger(earlier_peak, split_peak);
+    return (Merge){peak, exp2_negative(earlier_peak - peak), exp2_negative(split_peak - peak)};
+}
+
+INLINE Vec merged(Merge merge, Vec earlier, Vec split) {
+    return fmadd(split, merge.split_scale, earlier * merge.earlier_scale);
 }
 
 static inline void find_keys(const Head *head, int64_t first, int64_t count, const char **keys) {
@@ -52,9 +88,10 @@ enum { CHUNK_QUERIES = 128 };
 int64_t chunk_scratch_floats(int64_t head_dim);
 void attend_chunk(const Head *head, int64_t first_query, float *scratch);
 
-// A row of one token splits its window into spans, each of which leaves a partial result.
-int64_t span_count(int64_t window_tokens);
-int64_t span_floats(int64_t group, int64_t head_dim);
-void attend_span(const Head *head, int64_t span, float *partial);
-// `partials` holds those of all the head's spans, in order.
-void merge_spans(const Head *head, const float *partials);
+// A row of one token has a task for each split of its window, which leaves a partial result.
+int64_t split_count(const Head *head);
+int64_t partial_floats(int64_t group, int64_t head_dim);
+int64_t split_scratch_floats(int64_t group, int64_t head_dim);
+void attend_split(const Head *head, int64_t split, float *partial, float *scratch);
+// `partials` holds those of all the head's splits, in order.
+void merge_splits(const Head *head, int64_t splits, const float *partials);

@@ -5,19 +5,27 @@
 #include "attention.h"
 #include "tile.h"
 
-enum { BLOCK_TOKENS = 8 * TILE_ROWS, CHUNK_PANELS = CHUNK_QUERIES / PANEL };
+enum { CHUNK_PANELS = CHUNK_QUERIES / PANEL };
 
 typedef struct {
     Vec peak[2], total[2];
+    Vec (*sums)[2];  // [dim]
+} Softmax;
+
+typedef struct {
+    Softmax earlier, split;  // of the splits that have ended, and of the present one
     union {
         int32_t positions[PANEL];  // ascending; unused lanes repeat the last query
         Ints position_halves[2];
     };
-    float *queries, *sums;  // [dim][PANEL]
+    float *queries;  // [dim][PANEL]
 } QueryPanel;
 
+// A query's share of the scratch: itself, and the sums of two softmaxes.
+enum { QUERY_ARRAYS = 3 };
+
 int64_t chunk_scratch_floats(int64_t head_dim) {
-    return 2 * (CHUNK_QUERIES + BLOCK_TOKENS) * head_dim;
+    return (QUERY_ARRAYS * CHUNK_QUERIES + 2 * BLOCK_TOKENS) * head_dim;
 }
 
 static int64_t query_offset(const Head *head, int64_t query) {
@@ -31,27 +39,43 @@ static int64_t query_position(const Head *head, int64_t query) {
 INLINE void start_panel(const Head *head, int64_t first_query, float *scratch, QueryPanel *panel) {
     int64_t dim = head->pool->head_dim;
     float scale = score_scale(head->pool);
+    Vec(*sums)[2] = (Vec(*)[2])(scratch + dim * PANEL);
     *panel = (QueryPanel){
-        .total = {splat(1), splat(1)},
+        .earlier = {.total = {splat(1), splat(1)}, .sums = sums},
+        .split = {.peak = {splat(NO_PEAK), splat(NO_PEAK)}, .sums = sums + dim},
         .queries = scratch,
-        .sums = scratch + dim * PANEL,
     };
-    memset(panel->sums, 0, dim * PANEL * sizeof(float));
+    memset(sums, 0, 2 * dim * sizeof *sums);
     for (int lane = 0; lane < PANEL; lane++) {
         int64_t query = least(first_query + lane, head->tokens * head->group - 1);
         const float *from = head->queries + query_offset(head, query);
-        panel->peak[lane / LANES][lane % LANES] = sink_score(head, query % head->group);
+        panel->earlier.peak[lane / LANES][lane % LANES] = sink_score(head, query % head->group);
         panel->positions[lane] = query_position(head, query);
         for (int64_t i = 0; i < dim; i++) scratch[i * PANEL + lane] = from[i] * scale;
     }
 }
 
+INLINE void end_split(QueryPanel *panel, int64_t dim) {
+    Softmax *earlier = &panel->earlier, *split = &panel->split;
+    UNROLL for (int half = 0; half < 2; half++) {
+        Merge merge = plan_merge(earlier->peak[half], split->peak[half]);
+        earlier->peak[half] = merge.peak;
+        earlier->total[half] = merged(merge, earlier->total[half], split->total[half]);
+        split->peak[half] = splat(NO_PEAK);
+        split->total[half] = splat(0);
+        for (int64_t i = 0; i < dim; i++) {
+            earlier->sums[i][half] = merged(merge, earlier->sums[i][half], split->sums[i][half]);
+            split->sums[i][half] = splat(0);
+        }
+    }
+}
+
 INLINE void finish_panel(const Head *head, int64_t first_query, const QueryPanel *panel) {
+    const float *sums = (const float *)panel->earlier.sums;
     for (int lane = 0; lane < least(PANEL, head->tokens * head->group - first_query); lane++) {
         float *to = head->out + query_offset(head, first_query + lane);
-        float scale = 1 / panel->total[lane / LANES][lane % LANES];
-        for (int64_t i = 0; i < head->pool->head_dim; i++)
-            to[i] = panel->sums[i * PANEL + lane] * scale;
+        float scale = 1 / panel->earlier.total[lane / LANES][lane % LANES];
+        for (int64_t i = 0; i < head->pool->head_dim; i++) to[i] = sums[i * PANEL + lane] * scale;
     }
 }
 
@@ -76,33 +100,40 @@ INLINE void widen_block(Dtype dtype, const Head *head, int64_t first, int64_t to
 static SIMD __attribute__((noinline)) void multiply(int64_t rows, const Tile *whole) {
     Tile tile = *whole;
     tile.sums_stride = PANEL;
-    for (; rows > 0; rows -= TILE_ROWS) {
-        multiply_rows(FLOAT32, rows, TILE_ROWS, 1, false, &tile);
-        tile.x += TILE_ROWS * tile.row_stride;
-        tile.sums += TILE_ROWS * PANEL;
+    while (rows) {
+        // A last tile of one or two rows would wait on the latency of its FMAs.
+        int64_t taken = rows == TILE_ROWS + 1 || rows == TILE_ROWS + 2 ? 4 : least(rows, TILE_ROWS);
+        multiply_rows(FLOAT32, taken, TILE_ROWS, 1, false, &tile);
+        tile.x += taken * tile.row_stride;
+        tile.sums += taken * PANEL;
+        rows -= taken;
     }
 }
 
-INLINE void mask_future(const QueryPanel *panel, int64_t first, int64_t tokens, Vec scores[][2]) {
-    for (int64_t i = tokens - 1; i >= 0 && first + i > panel->positions[0]; i--)
-        UNROLL for (int half = 0; half < 2; half++) {
-            Ints future = panel->position_halves[half] < (int32_t)(first + i);
-            scores[i][half] = choose(future, splat(-INFINITY), scores[i][half]);
-        }
+// The lanes whose queries see the key.
+INLINE Ints seeing(const Head *head, const QueryPanel *panel, int half, int64_t key) {
+    Ints behind = panel->position_halves[half] - (int32_t)key;
+    return (behind >= 0) & (behind < (int32_t)head->window_tokens);
 }
 
-INLINE void mask_past(const QueryPanel *panel, int64_t window_tokens, int64_t first, int64_t tokens,
-                      Vec scores[][2]) {
-    for (int64_t i = 0; i < tokens && first + i + window_tokens <= panel->positions[PANEL - 1]; i++)
+typedef struct {
+    int64_t first_key;
+    const float *keys, *values;  // [token][dim]
+    Vec scores[BLOCK_TOKENS][2];
+} Block;
+
+INLINE void mask(const Head *head, const QueryPanel *panel, Block *block, int64_t start,
+                 int64_t end) {
+    for (int64_t token = start; token < end; token++)
         UNROLL for (int half = 0; half < 2; half++) {
-            Ints past = panel->position_halves[half] >= (int32_t)(first + i + window_tokens);
-            scores[i][half] = choose(past, splat(-INFINITY), scores[i][half]);
+            Ints seen = seeing(head, panel, half, block->first_key + token);
+            block->scores[token][half] = choose(seen, block->scores[token][half], splat(-INFINITY));
         }
 }
 
 // Turns scores into weights, and rescales what earlier blocks left to the new peak.
-INLINE void weigh(QueryPanel *panel, int64_t dim, int64_t tokens, Vec scores[][2]) {
-    Vec peak[2] = {panel->peak[0], panel->peak[1]}, total[2] = {0}, decay[2];
+INLINE void weigh(Softmax *split, int64_t dim, int64_t tokens, Vec scores[][2]) {
+    Vec peak[2] = {split->peak[0], split->peak[1]}, total[2] = {0}, decay[2];
     for (int64_t i = 0; i < tokens; i++)
         UNROLL for (int half = 0; half < 2; half++)
             peak[half] = larger(peak[half], scores[i][half]);
@@ -110,47 +141,74 @@ INLINE void weigh(QueryPanel *panel, int64_t dim, int64_t tokens, Vec scores[][2
         UNROLL for (int half = 0; half < 2; half++)
             total[half] += scores[i][half] = exp2_negative(scores[i][half] - peak[half]);
     UNROLL for (int half = 0; half < 2; half++) {
-        decay[half] = exp2_negative(panel->peak[half] - peak[half]);
-        panel->total[half] = fmadd(panel->total[half], decay[half], total[half]);
-        panel->peak[half] = peak[half];
+        decay[half] = exp2_negative(split->peak[half] - peak[half]);
+        split->total[half] = fmadd(split->total[half], decay[half], total[half]);
+        split->peak[half] = peak[half];
     }
-    Vec(*sums)[2] = (Vec(*)[2])panel->sums;
+    Vec(*sums)[2] = split->sums;
     for (int64_t i = 0; i < dim; i++)
         UNROLL for (int half = 0; half < 2; half++) sums[i][half] *= decay[half];
 }
 
-INLINE void attend_block(const Head *head, QueryPanel *panel, int64_t first, int64_t end,
-                         const float *keys, const float *values) {
+// A weight of zero does not hide a value that has overflowed, since 0 * inf is NaN. One request's
+// later token would then spoil the pages of a prefix that others share.
+INLINE void add_masked_values(const Head *head, QueryPanel *panel, const Block *block,
+                              int64_t start, int64_t end) {
     int64_t dim = head->pool->head_dim;
-    int64_t tokens = least(end, panel->positions[PANEL - 1] + 1) - first;
-    if (tokens <= 0 || end <= window_start(head, panel->positions[0])) return;
-    Vec scores[BLOCK_TOKENS][2];
-    multiply(tokens, &(Tile){.x = keys, .row_stride = dim, .depth_stride = 1, .depth = dim,
-                             .panel = (char *)panel->queries, .sums = (float *)scores});
-    mask_future(panel, first, tokens, scores);
-    mask_past(panel, head->window_tokens, first, tokens, scores);
-    weigh(panel, dim, tokens, scores);
-    multiply(dim, &(Tile){.x = values, .row_stride = 1, .depth_stride = dim, .depth = tokens,
-                          .panel = (char *)scores, .sums = panel->sums, .resume = true});
+    Vec(*sums)[2] = panel->split.sums;
+    for (int64_t token = start; token < end; token++)
+        UNROLL for (int half = 0; half < 2; half++) {
+            Ints seen = seeing(head, panel, half, block->first_key + token);
+            Vec weights = block->scores[token][half];
+            const float *value = block->values + token * dim;
+            for (int64_t i = 0; i < dim; i++)
+                sums[i][half] = fmadd((Vec)(seen & (Ints)splat(value[i])), weights, sums[i][half]);
+        }
+}
+
+INLINE void attend_block(const Head *head, QueryPanel *panel, Block *block, int64_t end_key) {
+    int64_t dim = head->pool->head_dim, first = block->first_key;
+    int64_t earliest = panel->positions[0], latest = panel->positions[PANEL - 1];
+    int64_t tokens = least(end_key, latest + 1) - first;
+    if (tokens <= 0 || end_key <= window_start(head, earliest)) return;
+    // Every query sees the tokens between these two.
+    int64_t start = least(most(window_start(head, latest) - first, 0), tokens);
+    int64_t end = least(most(earliest + 1 - first, start), tokens);
+
+    multiply(tokens, &(Tile){.x = block->keys, .row_stride = dim, .depth_stride = 1, .depth = dim,
+                             .panel = (char *)panel->queries, .sums = (float *)block->scores});
+    mask(head, panel, block, 0, start);
+    mask(head, panel, block, end, tokens);
+    weigh(&panel->split, dim, tokens, block->scores);
+    add_masked_values(head, panel, block, 0, start);
+    multiply(dim, &(Tile){.x = block->values + start * dim, .row_stride = 1, .depth_stride = dim,
+                          .depth = end - start, .panel = (char *)(block->scores + start),
+                          .sums = (float *)panel->split.sums, .resume = true});
+    add_masked_values(head, panel, block, end, tokens);
 }
 
 SIMD void attend_chunk(const Head *head, int64_t first_query, float *scratch) {
     int64_t dim = head->pool->head_dim;
     int64_t queries = least(CHUNK_QUERIES, head->tokens * head->group - first_query);
     int64_t count = ceil_div(queries, PANEL);
-    float *keys = scratch + 2 * CHUNK_QUERIES * dim, *values = keys + BLOCK_TOKENS * dim;
+    float *keys = scratch + QUERY_ARRAYS * CHUNK_QUERIES * dim, *values = keys + BLOCK_TOKENS * dim;
     QueryPanel panels[CHUNK_PANELS];
     for (int64_t i = 0; i < count; i++)
-        start_panel(head, first_query + i * PANEL, scratch + 2 * i * PANEL * dim, &panels[i]);
+        start_panel(head, first_query + i * PANEL, scratch + QUERY_ARRAYS * i * PANEL * dim,
+                    &panels[i]);
 
+    Block block = {.keys = keys, .values = values};
     int64_t end = query_position(head, first_query + queries - 1) + 1;
     for (int64_t first = window_start(head, query_position(head, first_query)); first < end;) {
-        // Blocks end at fixed positions, so a query's sums round alike wherever its chunk starts.
-        int64_t stop = least(end, (first / BLOCK_TOKENS + 1) * BLOCK_TOKENS);
+        int64_t stop = least(end, block_end(first));
+        bool ends_split = stop == least(end, split_end(head, first));
+        block.first_key = first;
         WITH_CONSTANT_DTYPE(head->pool->dtype, widen_block, head, first, stop - first, keys,
                             values);
-        for (int64_t i = 0; i < count; i++)
-            attend_block(head, &panels[i], first, stop, keys, values);
+        for (int64_t i = 0; i < count; i++) {
+            attend_block(head, &panels[i], &block, stop);
+            if (ends_split) end_split(&panels[i], dim);
+        }
         first = stop;
     }
     for (int64_t i = 0; i < count; i++) finish_panel(head, first_query + i * PANEL, &panels[i]);

@@ -41,12 +41,25 @@ INLINE Halves low_halves(Bits x) {
     return _mm_packus_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
 }
 
+// 16 bytes of every fourth row.
+INLINE Vec load_quarters(const char *const *rows, int64_t offset_bytes) {
+    __m256 first = _mm256_castps128_ps256(_mm_loadu_ps((const float *)(rows[0] + offset_bytes)));
+    return _mm256_insertf128_ps(first, _mm_loadu_ps((const float *)(rows[4] + offset_bytes)), 1);
+}
+
 INLINE __m256 sum_to_eight(Vec x) { return x; }
 INLINE __m256 max_to_eight(Vec x) { return x; }
 
 #else
 
 INLINE Halves low_halves(Bits x) { return _mm512_cvtepi32_epi16((__m512i)x); }
+
+INLINE Vec load_quarters(const char *const *rows, int64_t offset_bytes) {
+    Vec x = _mm512_castps128_ps512(_mm_loadu_ps((const float *)(rows[0] + offset_bytes)));
+    x = _mm512_insertf32x4(x, _mm_loadu_ps((const float *)(rows[4] + offset_bytes)), 1);
+    x = _mm512_insertf32x4(x, _mm_loadu_ps((const float *)(rows[8] + offset_bytes)), 2);
+    return _mm512_insertf32x4(x, _mm_loadu_ps((const float *)(rows[12] + offset_bytes)), 3);
+}
 
 INLINE __m256 sum_to_eight(Vec x) {
     return _mm512_castps512_ps256(x) + _mm512_extractf32x8_ps(x, 1);

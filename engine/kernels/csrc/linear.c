@@ -15,8 +15,7 @@ typedef struct {
 INLINE Vec activate(Activation activation, Vec x) {
     Vec z = x;
     if (activation == GELU_TANH) z = 1.5957691216f * (x + 0.044715f * x * x * x);
-    Vec decay = exp2_negative((Vec)((Bits)z | 0x80000000) * LOG2_E);  // e ** -|z|
-    return x * choose(z < 0, decay, splat(1)) / (1 + decay);
+    return times_sigmoid(x, z);
 }
 
 INLINE Vec biased(const Matrix *matrix, const float *sums, int64_t row, int64_t count) {

@@ -1,6 +1,7 @@
 // Arithmetic on vectors of LANES floats.
 #pragma once
 
+#include <math.h>
 #include <string.h>
 
 #include "kernels.h"
@@ -42,6 +43,33 @@ INLINE Vec widen_some(Dtype dtype, const void *from, int64_t count) {
 
 INLINE Vec load_some(const float *from, int64_t count) { return widen_some(FLOAT32, from, count); }
 
+enum { TRANSPOSED_BYTES = 16 };
+
+// Reads TRANSPOSED_BYTES of each of LANES rows, and gives a vector for each column of elements.
+INLINE void widen_columns(Dtype dtype, const char *const *rows, int64_t offset_bytes,
+                          Vec *columns) {
+    Vec quarters[4], pairs[4];
+    UNROLL for (int i = 0; i < 4; i++) quarters[i] = load_quarters(rows + i, offset_bytes);
+    UNROLL for (int i = 0; i < 4; i += 2) {
+        pairs[i] = INTRINSIC(shuffle_ps)(quarters[i], quarters[i + 1], 0x44);
+        pairs[i + 1] = INTRINSIC(shuffle_ps)(quarters[i], quarters[i + 1], 0xEE);
+    }
+    UNROLL for (int i = 0; i < 4; i++) {
+        Vec low = pairs[i / 2], high = pairs[i / 2 + 2];
+        Bits words = (Bits)(i % 2 ? INTRINSIC(shuffle_ps)(low, high, 0xDD)
+                                  : INTRINSIC(shuffle_ps)(low, high, 0x88));
+        if (dtype == FLOAT32) {
+            columns[i] = (Vec)words;
+        } else if (dtype == BFLOAT16) {
+            columns[2 * i] = (Vec)(words << 16);
+            columns[2 * i + 1] = (Vec)(words & 0xFFFF0000);
+        } else {
+            columns[2 * i] = INTRINSIC(cvtph_ps)(low_halves(words & 0xFFFF));
+            columns[2 * i + 1] = INTRINSIC(cvtph_ps)(low_halves(words >> 16));
+        }
+    }
+}
+
 INLINE Halves round_to_bfloat16(Vec x) {
     Bits bits = (Bits)x;
     bits += (bits >> 16 & 1) + 0x7FFF;
@@ -71,13 +99,6 @@ INLINE float lane_sum(Vec lanes) {
     return x[0] + x[1];
 }
 
-// The lane sums of four vectors.
-INLINE __m128 lane_sums(const Vec *x) {
-    __m256 halves = _mm256_hadd_ps(_mm256_hadd_ps(sum_to_eight(x[0]), sum_to_eight(x[1])),
-                                   _mm256_hadd_ps(sum_to_eight(x[2]), sum_to_eight(x[3])));
-    return _mm256_castps256_ps128(halves) + _mm256_extractf128_ps(halves, 1);
-}
-
 INLINE float lane_max(Vec lanes) {
     __m256 x = max_to_eight(lanes);
     x = _mm256_max_ps(x, _mm256_permute2f128_ps(x, x, 1));
@@ -100,4 +121,27 @@ INLINE Vec exp2_negative(Vec x) {
     power = fmadd(power, fraction, splat(0.693146884f));
     power = fmadd(power, fraction, splat(1));
     return power * (Vec)((Bits)shifted << 23);
+}
+
+INLINE Vec times_sigmoid(Vec x, Vec z) {
+    Vec decay = exp2_negative((Vec)((Bits)z | 0x80000000) * LOG2_E);  // e ** -|z|
+    return x * choose(z < 0, decay, splat(1)) / (1 + decay);
+}
+
+INLINE float sum_of_squares(const float *x, int64_t size) {
+    Vec squares = splat(0);
+    for (int64_t i = 0; i < size; i += LANES) {
+        Vec value = load_some(x + i, size - i);
+        squares = fmadd(value, value, squares);
+    }
+    return lane_sum(squares);
+}
+
+// RMS norm. `out` may be `x`.
+INLINE void normalise(const float *x, const float *weight, float *out, int64_t size, float eps) {
+    float scale = 1 / sqrtf(sum_of_squares(x, size) / size + eps);
+    for (int64_t i = 0; i < size; i += LANES) {
+        Vec scaled = load_some(x + i, size - i) * scale;
+        store_some(out + i, scaled * load_some(weight + i, size - i), size - i);
+    }
 }

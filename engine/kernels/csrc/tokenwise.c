@@ -1,23 +1,8 @@
 // The kernels that treat each token alone: RMS norm, and RoPE with the write to the pool.
-#include <math.h>
-
 #include "simd.h"
 
 // Fewer tokens than this take less time than handing them to another thread.
 enum { TASK_TOKENS = 16 };
-
-INLINE void normalise(const float *x, const float *weight, float *out, int64_t size, float eps) {
-    Vec squares = splat(0);
-    for (int64_t i = 0; i < size; i += LANES) {
-        Vec value = load_some(x + i, size - i);
-        squares = fmadd(value, value, squares);
-    }
-    float scale = 1 / sqrtf(lane_sum(squares) / size + eps);
-    for (int64_t i = 0; i < size; i += LANES) {
-        Vec scaled = load_some(x + i, size - i) * scale;
-        store_some(out + i, scaled * load_some(weight + i, size - i), size - i);
-    }
-}
 
 static SIMD void norm_task(const void *job, int64_t task, int member) {
     (void)member;
