@@ -13,6 +13,10 @@ MatrixFields: TypeAlias = tuple[int, int, int, int, int, bool]
 PoolFields: TypeAlias = tuple[int, int, int, int, int, int, int, int]
 # row_starts, context_tokens, page_tables, rows, table_pages
 RowsFields: TypeAlias = tuple[int, int, int, int, int]
+# (group, key_dim, value_dim, conv_tokens), heads, conv, decay_rate, step_bias, norm, norm_eps
+DeltaFields: TypeAlias = tuple[tuple[int, int, int, int], int, int, int, int, int, float]
+# memory, pages, layers, layer
+StatePoolFields: TypeAlias = tuple[int, int, int, int]
 
 
 class Compiled(Protocol):
@@ -71,6 +75,19 @@ class Compiled(Protocol):
         heads: int,
         window_tokens: int,
         sinks: int,
+        /,
+    ) -> None: ...
+
+    def mix_delta(
+        self,
+        team: Team,
+        weights: DeltaFields,
+        pool: StatePoolFields,
+        projected: int,
+        out: int,
+        row_starts: int,
+        state_pages: int,
+        rows: int,
         /,
     ) -> None: ...
 

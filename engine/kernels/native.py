@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from engine.batch import Batch
-from engine.kernels.compiled import Compiled, MatrixFields, PoolFields, RowsFields
-from engine.kernels.delta import PlainDelta
+from engine.kernels.compiled import Compiled, MatrixFields, PoolFields, RowsFields, Team
+from engine.kernels.delta import DeltaWeights, state_pages_of
 from engine.kernels.experts import LoopedExperts
 from engine.kernels.interface import Activation, DenseLayer, DenseStack, HeadNorm, Rotation
 from kvstore.memory import private_memory
@@ -29,8 +29,42 @@ class NativeMatrix(NamedTuple):
     owners: tuple[Tensor, Tensor | None]
 
 
+class NativeDelta:
+    def __init__(self, module: Compiled, team: Team) -> None:
+        self._module = module
+        self._team = team
+
+    def mix(
+        self, projected: Tensor, weights: DeltaWeights, batch: Batch, pool: Tensor, layer: int
+    ) -> Tensor:
+        state_pages = state_pages_of(batch, weights, pool, layer)
+        head, heads, tokens = weights.head, len(weights.conv), batch.slots.numel()
+        rows = len(batch.row_starts) - 1
+        head_inputs = head.channels + head.value_channels + 2 * head.group
+        out = projected.new_empty(tokens, heads * head.value_channels)
+        self._module.mix_delta(
+            self._team,
+            (
+                head,
+                heads,
+                _address(weights.conv, heads * head.conv_tokens * head.channels),
+                _address(weights.decay_rate, heads * head.group),
+                _address(weights.step_bias, heads * head.group),
+                _address(weights.norm, head.value_dim),
+                weights.norm_eps,
+            ),
+            (pool.data_ptr(), len(pool), pool.shape[2], layer),
+            _address(projected, tokens * heads * head_inputs),
+            out.data_ptr(),
+            batch.row_starts.data_ptr(),
+            _address(state_pages, 2 * rows, torch.int32),
+            rows,
+        )
+        return out
+
+
 class NativeKernels:
-    """A token's results do not depend on the other rows of its batch, or on `threads`."""
+    """A token's results depend on the tokens before it: not on its batch, chunk or `threads`."""
 
     def __init__(self, module: Compiled, threads: int) -> None:
         self._module = module
@@ -42,8 +76,8 @@ class NativeKernels:
         return LoopedExperts(self)
 
     @property
-    def delta(self) -> PlainDelta:
-        return PlainDelta()
+    def delta(self) -> NativeDelta:
+        return NativeDelta(self._module, self._team)
 
     def pack(self, weight: Tensor, bias: Tensor | None) -> NativeMatrix:
         return self._pack(weight, bias, gated=False)

@@ -5,6 +5,7 @@ from typing import Generic
 from torch import Tensor, cat
 
 from engine.batch import Batch
+from engine.kernels.experts import times_sigmoid
 from engine.kernels.interface import HeadNorm, Matrix, Rotation
 from engine.models.config import ModelConfig
 from engine.models.parallel import Split
@@ -58,7 +59,7 @@ class Attention(Generic[Matrix]):
         queries = kernels.rotate_and_store(qkv, rotation, self.head_norm, batch, pool, layer)
         attended = kernels.attend(queries, batch, pool, layer, self._window_tokens, self._sinks)
         if self._gate is not None:
-            attended *= kernels.linear(x, self._gate).sigmoid_()
+            attended = times_sigmoid(attended, kernels.linear(x, self._gate))
         return self.output.forward(attended, residual)
 
 

@@ -13,8 +13,8 @@ from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDel
 from engine.batch import Batch, Row
 from engine.checkpoint import Checkpoint, RandomCheckpoint
 from engine.collectives import ALONE
-from engine.kernels import best_kernels
-from engine.kernels.delta import PlainDelta
+from engine.kernels.compiled import runnable_modules
+from engine.kernels.native import NativeKernels
 from engine.kernels.plain import PlainKernels
 from engine.models.delta_net import DeltaNet, DeltaNetConfig
 from engine.models.weights import WeightLoader
@@ -44,8 +44,9 @@ def hf_config(**changes):
 class Reference:
     """transformers' layer with random weights, and the same as a checkpoint."""
 
-    def __init__(self, folder, most_decay_rate=1.0, **changes):
+    def __init__(self, folder, kernels, most_decay_rate=1.0, **changes):
         torch.manual_seed(0)
+        self.kernels = kernels
         self._folder, self._hf = folder, hf_config(**changes)
         self.config = DeltaNetConfig.from_hf(self._hf)
         self.module = Qwen3NextGatedDeltaNet(self._hf, 0).requires_grad_(False)
@@ -71,14 +72,14 @@ class Reference:
         matrices = cache.get_recurrent_state(0).reshape(heads, -1)
         return torch.cat([matrices, history.transpose(0, 1).flatten(1)], 1)
 
-    def rank(self, collectives=ALONE, kernels=None):
-        return Rank(self.config, Checkpoint(self._folder, CPU), collectives, kernels)
+    def rank(self, collectives=ALONE):
+        return Rank(self.config, Checkpoint(self._folder, CPU), self.kernels, collectives)
 
 
 class Rank:
-    def __init__(self, config, checkpoint, collectives=ALONE, kernels=None):
-        load = WeightLoader(checkpoint, kernels or PlainKernels(), torch.float32, collectives)
-        self.net = DeltaNet(config, HIDDEN, NORM_EPS, load, NAME, LAYER, PlainDelta())
+    def __init__(self, config, checkpoint, kernels, collectives=ALONE):
+        load = WeightLoader(checkpoint, kernels, torch.float32, collectives)
+        self.net = DeltaNet(config, HIDDEN, NORM_EPS, load, NAME, LAYER, kernels.delta)
         checkpoint.check_all_taken()
         layout = config.state_layout(LAYERS).of(collectives.shard)
         self.pool = torch.full((PAGES, *layout.page_shape), torch.nan)
@@ -90,9 +91,18 @@ class Rank:
         return self.net.forward(x, x.clone(), batch, self.pool).split([len(row[0]) for row in rows])
 
 
+@pytest.fixture(
+    scope="module",
+    params=[None, *runnable_modules()],
+    ids=lambda module: module.__name__ if module else "plain",
+)
+def kernels(request):
+    return NativeKernels(request.param, 2) if request.param else PlainKernels()
+
+
 @pytest.fixture(scope="module")
-def reference(tmp_path_factory):
-    return Reference(tmp_path_factory.mktemp("delta_net"))
+def reference(tmp_path_factory, kernels):
+    return Reference(tmp_path_factory.mktemp("delta_net"), kernels)
 
 
 def inputs(tokens):
@@ -120,12 +130,14 @@ def test_any_chunking_equals_transformers(reference, chunk_tokens):
         {"linear_num_key_heads": 1},
         {"linear_conv_kernel_dim": 1},
         {"linear_conv_kernel_dim": 7},
+        {"linear_key_head_dim": 128, "linear_value_head_dim": 128},
+        {"linear_key_head_dim": 33, "linear_value_head_dim": 50},
         {"most_decay_rate": 100.0},
     ],
     ids=str,
 )
-def test_other_sizes_and_steep_decays_equal_transformers(tmp_path, changes):
-    reference, x = Reference(tmp_path, **changes), inputs(80)
+def test_other_sizes_and_steep_decays_equal_transformers(tmp_path, kernels, changes):
+    reference, x = Reference(tmp_path, kernels, **changes), inputs(80)
     assert_near(in_chunks(reference.rank(), x, [2, 70, 1, 7]), reference.output(x))
 
 
@@ -168,12 +180,14 @@ def test_a_mixed_batch_writes_its_targets_and_nothing_else(reference):
     ],
     ids=["2 ranks", "4 ranks", "copies", "copies with unequal parts of the output"],
 )
-def test_a_rank_holds_its_heads_of_what_one_rank_computes(tmp_path, key_heads, held):
-    reference = Reference(tmp_path, linear_num_key_heads=key_heads, linear_num_value_heads=8)
+def test_a_rank_holds_its_heads_of_what_one_rank_computes(tmp_path, kernels, key_heads, held):
+    reference = Reference(
+        tmp_path, kernels, linear_num_key_heads=key_heads, linear_num_value_heads=8
+    )
     assert reference.config.fits(len(held))
     alone, x, chunk_tokens = reference.rank(), inputs(70), [67, 1, 2]
     in_chunks(alone, x, chunk_tokens)
-    ranks = [reference.rank(collectives, best_kernels(1)) for collectives in joined(len(held))]
+    ranks = [reference.rank(collectives) for collectives in joined(len(held))]
     outputs = together(lambda rank: in_chunks(rank, x, chunk_tokens), ranks)
     for rank, output, heads in zip(ranks, outputs, held, strict=True):
         assert_near(output, reference.output(x))
@@ -196,7 +210,7 @@ def test_the_stored_order_of_a_heads_floats(reference):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_dummy_weights_stay_finite(reference, dtype):
-    rank = Rank(reference.config, RandomCheckpoint(dtype, CPU))
+    rank = Rank(reference.config, RandomCheckpoint(dtype, CPU), reference.kernels)
     x = torch.cat([torch.zeros(5, HIDDEN), 100 * inputs(200)])
     assert in_chunks(rank, x, [1, 203, 1]).isfinite().all()
     assert rank.pool[0, :, LAYER].isfinite().all()
@@ -206,6 +220,8 @@ def test_a_wrong_pool_or_a_row_without_state_raises(reference):
     rank, x = reference.rank(), inputs(1)
     with pytest.raises(ValueError, match="state_pages"):
         rank.net.forward(x, x, Batch.of([Row([0], 0, [0], None)], 16), rank.pool)
+    with pytest.raises(IndexError):
+        rank.step((x, -1, PAGES))
     good = rank.pool
     for wrong in (good[:, :1], good[:, :, :1], good[..., 2:], good.half()):
         rank.pool = wrong.contiguous()

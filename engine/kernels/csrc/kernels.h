@@ -111,6 +111,29 @@ typedef struct {
     Attention attention;
 } DenseStack;
 
+// This and the next are as in delta.py.
+typedef struct {
+    int64_t group, key_dim, value_dim, conv_tokens;
+} DeltaHead;
+
+typedef struct {
+    DeltaHead head;
+    int64_t heads;
+    const float *conv, *decay_rate, *step_bias, *norm;
+    float norm_eps;
+} DeltaWeights;
+
+typedef struct {
+    DeltaWeights weights;
+    float *pool;  // [page][key head][layer][a head's floats]
+    int64_t pages, layers, layer;
+    const float *projected;
+    float *out;
+    const int32_t *row_starts;
+    const int32_t (*state_pages)[2];  // each row's source and target; -1 for none
+    int64_t rows;
+} Delta;
+
 typedef enum { OK, OUT_OF_RANGE, OUT_OF_MEMORY } Status;
 
 // `weight` is [out_size, in_size], or for a gated matrix two of those.
@@ -120,4 +143,5 @@ void linear(Team *team, const Linear *call);
 void rms_norm(Team *team, const Norm *call);
 Status rotate_and_store(Team *team, const Rotate *call);
 Status attend(Team *team, const Attention *call);
+Status mix_delta(Team *team, const Delta *call);
 Status run_dense_stack(Team *team, const DenseStack *call);

@@ -133,6 +133,24 @@ static PyObject *py_attend(PyObject *Py_UNUSED(module), PyObject *args) {
     return result(status, "a page is outside the pool");
 }
 
+static PyObject *py_mix_delta(PyObject *Py_UNUSED(module), PyObject *args) {
+    Team *team;
+    Delta call;
+    DeltaWeights *weights = &call.weights;
+    DeltaHead *head = &weights->head;
+    Status status;
+    if (!PyArg_ParseTuple(args, "O&((llll)lO&O&O&O&f)(O&lll)O&O&O&O&l", to_team, &team,
+                          &head->group, &head->key_dim, &head->value_dim, &head->conv_tokens,
+                          &weights->heads, ADDRESS(weights->conv), ADDRESS(weights->decay_rate),
+                          ADDRESS(weights->step_bias), ADDRESS(weights->norm), &weights->norm_eps,
+                          ADDRESS(call.pool), &call.pages, &call.layers, &call.layer,
+                          ADDRESS(call.projected), ADDRESS(call.out), ADDRESS(call.row_starts),
+                          ADDRESS(call.state_pages), &call.rows))
+        return NULL;
+    WITHOUT_GIL(status = mix_delta(team, &call));
+    return result(status, "a page is outside the pool");
+}
+
 static PyObject *py_dense_layer(PyObject *Py_UNUSED(module), PyObject *args) {
     DenseLayer layer = {0};
     if (!PyArg_ParseTuple(args,
@@ -176,6 +194,7 @@ static PyMethodDef methods[] = {
     {"rms_norm", py_rms_norm, METH_VARARGS, NULL},
     {"rotate_and_store", py_rotate_and_store, METH_VARARGS, NULL},
     {"attend", py_attend, METH_VARARGS, NULL},
+    {"mix_delta", py_mix_delta, METH_VARARGS, NULL},
     {"dense_layer", py_dense_layer, METH_VARARGS, NULL},
     {"run_dense_stack", py_run_dense_stack, METH_VARARGS, NULL},
     {0},
