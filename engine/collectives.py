@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 from torch.distributed import HashStore, PrefixStore, Store  # type: ignore[attr-defined]
+from torch.nn import functional
 
 from kvstore.layout import Shard
 
 # A rank may wait as long as another takes to load or to compile. A dead one needs no timeout under
 # gloo, since its connections close.
 _NEVER = timedelta(days=365)
-# Up to here latency decides, and sending everything to everyone is one hop where a ring is many.
+# Up to here latency decides, and sending everything to everyone takes only one hop.
 _MOST_EXCHANGED_BYTES = 256 << 10
 
 
@@ -54,15 +55,30 @@ class Collectives:
             self.sum(torch.ones(1, device=device)).item()
 
     def sum(self, part: Tensor) -> Tensor:
-        """The sum of the ranks' parts, on every rank. May return `part`, overwritten."""
+        """The sum of the ranks' parts, on every rank. May return `part`, overwritten.
+
+        On CPUs it adds in order of rank. An all-reduce orders an element's sum by where it lies in
+        the tensor, so a token's result would depend on its batch. Two ranks have only one order.
+        """
         ranks = self.shard.ranks
         if part.is_cpu and part.nbytes * (ranks - 1) <= _MOST_EXCHANGED_BYTES:
-            copies = torch.stack([part] * ranks)
-            parts = torch.empty_like(copies)
-            _finish(self._group.alltoall_base(parts, copies, [], []))
-            return parts.sum(0)
+            return self._reduce_scatter(torch.stack([part] * ranks))
+        if part.is_cpu and ranks > 2:
+            padded = functional.pad(part.view(-1), (0, -part.numel() % ranks))
+            slices = padded.view(ranks, -1)
+            _finish(self._group.allgather([list(slices)], [self._reduce_scatter(slices)]))
+            return padded[: part.numel()].view_as(part)
         _finish(self._group.allreduce([part], _in_stream(distributed.AllreduceOptions())))
         return part
+
+    def _reduce_scatter(self, slices: Tensor) -> Tensor:
+        """Takes a slice for each rank, and returns the sum of those that this rank is sent."""
+        received = torch.empty_like(slices)
+        _finish(self._group.alltoall_base(received, slices, [], []))
+        total, *others = received.unbind()
+        for other in others:
+            total += other
+        return total
 
     def gather(self, part: Tensor) -> list[Tensor]:
         """On rank 0 the ranks' parts, in order. Empty on the others."""

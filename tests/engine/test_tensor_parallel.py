@@ -95,11 +95,13 @@ def test_the_size_of_a_ranks_weights_follows_from_the_config(tiny_model, family)
     assert model.config.weight_bytes("float16", 4) == kernels.packed_bytes
 
 
-@pytest.mark.parametrize("size", [5, 200_000], ids=["exchanged", "ring"])
-def test_every_rank_gets_the_sum(size):
-    values = torch.arange(float(size))
-    for total in together(lambda c: c.sum(values * 2**c.shard.rank), joined(3)):
-        assert torch.equal(total, values * 7)
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+def test_every_rank_gets_the_sum_in_order_of_rank_at_any_size(ranks):
+    group = joined(ranks)
+    for tokens in (1, 40, 5003):
+        parts = torch.randn(ranks, tokens, 37, generator=torch.Generator().manual_seed(tokens))
+        sums = together(lambda c, parts=parts: c.sum(parts[c.shard.rank].clone()), group)
+        assert all(torch.equal(total, sum(parts)) for total in sums)
 
 
 def test_only_joining_can_time_out():
