@@ -46,7 +46,7 @@ def generate(runner, prompts, new_tokens, chunk_tokens, sampling=GREEDY):
             chunk = ids[computed[i] : computed[i] + chunk_tokens]
             samples = computed[i] + len(chunk) == len(ids)
             own_pages = pages[i :: len(prompts)]
-            rows[i] = _row(model, chunk, computed[i], own_pages, sampling if samples else None)
+            rows[i] = row_of(model, chunk, computed[i], own_pages, sampling if samples else None)
             computed[i] += len(chunk)
             drawn[i] += samples
         unfinished.append(([i for i in rows if rows[i].sampling], runner.launch([*rows.values()])))
@@ -57,7 +57,7 @@ def generate(runner, prompts, new_tokens, chunk_tokens, sampling=GREEDY):
     return outputs
 
 
-def _row(model, token_ids, start_token, pages, sampling):
+def row_of(model, token_ids, start_token, pages, sampling):
     """Its pages differ from one pool to the next, and those before its window are gone."""
     window_pages, state_pages = (), None
     if WINDOW in model.layouts:

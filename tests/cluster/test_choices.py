@@ -35,7 +35,7 @@ def assert_same(ours, theirs):
     for one, other in zip(ours, theirs, strict=True):
         for name in ("text", "token_ids", "tokens", "text_offset", "finish_reason"):
             assert one[name] == other[name]
-        assert one["token_logprobs"] == pytest.approx(other["token_logprobs"], abs=1e-3)
+        assert one["token_logprobs"] == other["token_logprobs"]
 
 
 def assert_choice(rig, prompt, choice):

@@ -92,7 +92,7 @@ def test_a_retracted_stream_equals_the_same_request_run_alone(make_rig, threads,
     assert rig.metric("retractions_total") > 0
     for expected, reply in zip(alone, crowded, strict=True):
         assert reply.token_ids == expected.token_ids
-        assert reply.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
+        assert reply.logprobs == expected.logprobs
 
 
 def test_rounds_of_retraction_leave_no_request_in_memory(make_rig, threads):

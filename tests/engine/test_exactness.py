@@ -1,0 +1,117 @@
+"""A token's KV, state and logprobs depend on the tokens before it, and on nothing else.
+
+tests/cluster/test_exactness.py adds the tiers, the hand-off, retraction and recovery.
+"""
+
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from engine.batch import Scoring
+from engine.kernels.compiled import runnable_modules
+from engine.kernels.native import NativeKernels
+from engine.model import Model
+from engine.models.rope import Rope, Rotary
+from engine.runner import CpuRunner
+from tests.generation import POOL_PAGES, nan_pools, row_of
+from tests.models import FAMILIES, random_prompt, save_tiny_model
+from tests.ranks import Ranks
+from wire.settings import Settings
+
+TOP_LOGPROBS = 2
+
+
+class Worker:
+    """A model's ranks over one set of pools, with a runner for each number of threads."""
+
+    def __init__(self, folder, module, ranks, thread_counts, **settings):
+        self.pools = {}
+
+        def runner_of(threads):
+            def load(collectives):
+                kernels = NativeKernels(module, threads)
+                model = Model(
+                    folder, Settings("tiny", **settings), kernels, collectives=collectives
+                )
+                return CpuRunner(model, self.pools.setdefault(model.shard.rank, nan_pools(model)))
+
+            return Ranks(ranks, load)
+
+        self.runners = [runner_of(threads) for threads in thread_counts]
+        self._model = self.runners[0].runners[0].model
+
+    def score(self, sequences, steps):
+        """Takes (runner, {sequence: tokens}) for each step. Returns every token's logprobs."""
+        scored = [[] for _ in sequences]
+        for runner, lengths in steps:
+            rows = [self._row(sequences, i, len(scored[i]), n) for i, n in lengths.items()]
+            tokens = iter(runner.launch(rows)())
+            for i, length in lengths.items():
+                scored[i] += [next(tokens) for _ in range(length)]
+        return scored
+
+    def _row(self, sequences, index, start, length):
+        token_ids = sequences[index][start : start + length + 1]
+        pages = list(range(index, POOL_PAGES, len(sequences)))
+        row = row_of(self._model, token_ids[:-1], start, pages, None)
+        return replace(row, scoring=Scoring(token_ids[1:], TOP_LOGPROBS))
+
+
+def random_steps(rng, runners, lengths):
+    """Any of the sequences in any order, each with one token or with a chunk of any size."""
+    left = dict(enumerate(lengths))
+    while left:
+        batch = rng.sample(sorted(left), rng.randint(1, len(left)))
+        step = {i: min(left[i], rng.randint(1, rng.choice((1, 1, 7, 90)))) for i in batch}
+        left = {i: rest for i, tokens in left.items() if (rest := tokens - step.get(i, 0))}
+        yield rng.choice(runners), step
+
+
+def check_any_schedule(seed, folder, module, ranks, **settings):
+    rng = random.Random(seed)
+    settings["page_size"] = rng.choice((13, 16, 64))
+    lengths = [rng.randint(1, 40), rng.randint(41, 256), rng.randint(257, 700)]
+    sequences = [random_prompt(rng.random(), length + 1) for length in lengths]
+
+    whole = Worker(folder, module, ranks, [1], **settings)
+    expected = whole.score(sequences, [(*whole.runners, {i: n}) for i, n in enumerate(lengths)])
+    mixed = Worker(folder, module, ranks, [1, 3], **settings)
+    assert mixed.score(sequences, random_steps(rng, mixed.runners, lengths)) == expected
+    torch.testing.assert_close(mixed.pools, whole.pools, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.fixture(params=runnable_modules(), ids=lambda module: module.__name__)
+def module(request):
+    return request.param
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_any_batches_chunks_and_threads(tiny_model, module, family, dtype):
+    check_any_schedule(f"{family} {dtype}", tiny_model(family), module, 1, dtype=dtype)
+
+
+# Two ranks have only one order to add in.
+@pytest.mark.parametrize("family", ["llama-biased", "gemma3", "gpt-oss", "qwen3-next"])
+def test_any_batches_chunks_and_threads_on_four_ranks(tiny_model, family):
+    check_any_schedule(family, tiny_model(family), runnable_modules()[0], 4, dtype="float32")
+
+
+def test_sizes_that_fill_no_vector(tmp_path, module):
+    """torch may treat the last elements of a tensor apart, and those change with the batch."""
+    sizes = {"hidden_size": 38, "head_dim": 12, "num_attention_heads": 3, "num_key_value_heads": 1}
+    sizes |= {"linear_key_head_dim": 7, "linear_value_head_dim": 6, "num_experts": 5}
+    folder = save_tiny_model(tmp_path, "qwen3-next", partial_rotary_factor=0.5, **sizes)
+    check_any_schedule(0, folder, module, 1, dtype="float32")
+
+
+def test_a_positions_angles_do_not_depend_on_its_batch():
+    rotary = Rotary(
+        Rope(tuple(0.3**pair for pair in range(5)), 1.0, 2**20), 10, torch.device("cpu")
+    )
+    rng = random.Random(0)
+    positions = torch.tensor([rng.randrange(2 ** rng.randint(1, 20)) for _ in range(2000)])
+    alone = [torch.cat(rotary.at(position), 1) for position in positions.split(1)]
+    assert torch.equal(torch.cat(rotary.at(positions), 1), torch.cat(alone))
