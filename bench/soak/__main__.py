@@ -3,6 +3,7 @@
 python -m bench.soak
 
 It fails on a wrong answer, a lost request, a pool that does not drain or a process that grows.
+At the end every answer is computed again without the cache, and must have the same bits.
 Other flags go to `kvrelay serve`. The seed fixes the faults' order, but not what they interrupt.
 """
 
@@ -74,6 +75,7 @@ async def _soak(server: Server, judge: Judge, args: argparse.Namespace) -> list[
         failures += await _undrained(client) or await _without_whole_pool(client, load)
         recoveries = (await read_series(client, metrics.RECOVERIES))[""]
         retractions = (await read_series(client, metrics.RETRACTIONS))[SPARED_WORKER]
+        await load.replay_cold()
     if not retractions:
         failures.append("no request was retracted")
 
@@ -85,6 +87,7 @@ async def _soak(server: Server, judge: Judge, args: argparse.Namespace) -> list[
     print(f"| Tokens checked | {counts['tokens']:,} |")
     print(f"| Largest error of a logprob that passed | {judge.worst_logprob_gap:.0e} |")
     print(f"| Wrong answers, lost requests | {counts['wrong']}, {counts['lost']} |")
+    print(f"| Answers replayed cold, unequal | {counts['replayed']:,}, {counts['inexact']:,} |")
     print(f"| Longest pause in a stream | {judge.longest_pause_s:.1f} s |")
     print(f"| Recoveries | {recoveries:,.0f} |")
     print(f"| Retractions on {SPARED_WORKER} | {retractions:,.0f} |")

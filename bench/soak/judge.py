@@ -1,6 +1,8 @@
-"""Checks each reply against transformers, and counts what the replies say of themselves."""
+"""Checks each reply against transformers and against a cold run, and counts what they report."""
 
+import uuid
 from collections import Counter
+from itertools import zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -35,9 +37,21 @@ class Judge:
                 return f"{kind}: {flaw}"
         return None
 
+    def compare(self, exchange: Exchange, cold: Exchange) -> str | None:
+        """`cold` is the reply to `cold_replay(exchange)`. The two must agree to the bit."""
+        self.counts["replayed"] += 1
+        if flaw := _inexact(exchange, cold):
+            self.counts["inexact"] += 1
+            return f"inexact: {flaw}"
+        return None
+
     def failures(self) -> list[str]:
         """A run that never met the hard cases has shown nothing, so it fails too."""
-        harm = {"wrong answers": self.counts["wrong"], "lost requests": self.counts["lost"]}
+        harm = {
+            "wrong answers": self.counts["wrong"],
+            "lost requests": self.counts["lost"],
+            "answers unequal to a cold run": self.counts["inexact"],
+        }
         failures = [f"{count} {name}" for name, count in harm.items() if count]
         failures += [f"no hit in the {tier} tier" for tier in TIERS if not self.hit_tokens[tier]]
         if not self.counts["recovered"]:
@@ -67,10 +81,28 @@ class Judge:
             if temperature:
                 noise = gumbel_noise(exchange.options["seed"], len(prompt) + index, vocab_ids)
                 scores = scores + temperature * noise
-            # Where two all but tie, rounding may choose either.
+            # Where two all but tie, transformers' rounding may choose the other.
             if scores.max() - scores[token_id] > 2 * LOGPROB_TOLERANCE:
                 return f"token {index} is {token_id}, not {scores.argmax()}"
         return None
+
+
+def cold_replay(exchange: Exchange) -> Exchange:
+    """Computes an answer again, as a prompt that nothing has cached, and draws its last token."""
+    options = exchange.options | {"echo": True, "stream": False, "cache_salt": uuid.uuid4().hex}
+    return Exchange(exchange.prompt + exchange.token_ids[:-1], 1, options)
+
+
+def _inexact(exchange: Exchange, cold: Exchange) -> str | None:
+    if cold.error or any(cold.summary["cached_tokens"].values()):
+        return f"it had no cold run: {cold.error or cold.summary}"
+    pairs = zip_longest(exchange.logprobs, cold.logprobs[len(exchange.prompt) :])
+    for index, (logprob, expected) in enumerate(pairs):
+        if logprob != expected:
+            return f"token {index} has logprob {logprob}, and {expected} when cold"
+    if cold.token_ids != exchange.token_ids[-1:]:
+        return f"its last token is {exchange.token_ids[-1]}, and {cold.token_ids} when cold"
+    return None
 
 
 def _lost(exchange: Exchange) -> str | None:

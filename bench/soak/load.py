@@ -11,7 +11,7 @@ from typing import Any
 import httpx
 
 from bench.asking import Exchange, ask
-from bench.soak.judge import Judge
+from bench.soak.judge import Judge, cold_replay
 from bench.soak.model import VOCAB_TOKENS
 
 CLIENTS = 12
@@ -32,10 +32,25 @@ class Load:
         # Together these outgrow the pools, so an old one is found only in a lower tier.
         self._prefixes = deque((self._tokens(40, 400) for _ in range(16)), maxlen=16)
         self._conversations: deque[list[int]] = deque(maxlen=64)
+        self._answered: list[Exchange] = []
 
     async def run(self, stopping: asyncio.Event) -> None:
         """Returns once the last request has ended."""
         await asyncio.gather(*(self._keep_asking(stopping) for _ in range(CLIENTS)))
+
+    async def replay_cold(self) -> None:
+        """Has every answer so far computed again. For a calm cluster, once `run` has returned."""
+
+        async def keep_replaying() -> None:
+            while self._answered:
+                exchange = self._answered.pop()
+                cold = await ask(self._client, cold_replay(exchange))
+                if flaw := self._judge.compare(exchange, cold):
+                    _log_flaw(exchange, flaw)
+                if cold.error:
+                    return  # the run has failed, and each further request might wait as long
+
+        await asyncio.gather(*(keep_replaying() for _ in range(CLIENTS)))
 
     async def ask_for_whole_pool(self) -> Exchange:
         prompt = self._tokens(POOL_TOKENS - 1, POOL_TOKENS - 1)
@@ -60,10 +75,9 @@ class Load:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(ask(self._client, exchange), leaves_s)
         if flaw := await asyncio.wrap_future(self._judging.submit(self._judge.check, exchange)):
-            request_id = exchange.response and exchange.response.headers.get("x-request-id")
-            _log.error(
-                "Request %s is %s. %s %s", request_id, flaw, exchange.options, exchange.summary
-            )
+            _log_flaw(exchange, flaw)
+        elif exchange.token_ids:
+            self._answered.append(exchange)
         return exchange
 
     def _prompt(self) -> list[int]:
@@ -79,3 +93,8 @@ class Load:
 
     def _tokens(self, least: int, most: int) -> list[int]:
         return self._random.choices(range(VOCAB_TOKENS), k=self._random.randint(least, most))
+
+
+def _log_flaw(exchange: Exchange, flaw: str) -> None:
+    request_id = exchange.response and exchange.response.headers.get("x-request-id")
+    _log.error("Request %s is %s. %s %s", request_id, flaw, exchange.options, exchange.summary)

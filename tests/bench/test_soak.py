@@ -1,6 +1,7 @@
 """The soak's verdict can fail."""
 
 import contextlib
+import math
 import os
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ import pytest
 
 from bench.asking import Exchange
 from bench.soak.growth import MOST_GROWTH, Growth
-from bench.soak.judge import Judge
+from bench.soak.judge import Judge, cold_replay
 from bench.soak.model import save_tiny_model
 from engine.sampler import sample
 from tests.models import reference_logprobs
@@ -60,6 +61,27 @@ def test_the_judge_tells_right_answers_from_wrong_and_lost_ones(folder, options)
     for lost in (keeping(right, range(TOKENS - 1)), keeping(right, [], error="503")):
         assert judge.check(lost).startswith("lost")
     assert judge.failures()[:2] == ["6 wrong answers", "2 lost requests"]
+
+
+def test_the_judge_sees_one_bit_of_difference_from_a_cold_run(folder):
+    judge, warm = Judge(folder), answer(folder)
+    asked = cold_replay(warm)
+    assert asked.prompt == PROMPT + warm.token_ids[:-1]
+    assert asked.options["cache_salt"] != cold_replay(warm).options["cache_salt"]
+    logprobs = [None] * len(PROMPT) + warm.logprobs
+    summary = {"cached_tokens": {"device": 0}}
+    cold = replace(asked, token_ids=warm.token_ids[-1:], logprobs=logprobs, summary=summary)
+    assert judge.compare(warm, cold) is None
+
+    for other in (
+        replace(cold, logprobs=[*logprobs[:-1], math.nextafter(logprobs[-1], 0)]),
+        replace(cold, logprobs=logprobs[:-1]),
+        replace(cold, token_ids=[warm.token_ids[-1] + 1]),
+        replace(cold, summary={"cached_tokens": {"device": 16}}),
+        replace(asked, error="503"),
+    ):
+        assert judge.compare(warm, other).startswith("inexact")
+    assert judge.failures()[0] == "5 answers unequal to a cold run"
 
 
 def test_a_run_fails_until_it_has_met_a_recovery_and_every_tier(folder):
