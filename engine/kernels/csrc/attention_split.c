@@ -85,26 +85,35 @@ INLINE Vec widen_column(Dtype dtype, const char *const *rows, int64_t offset_byt
     return widen(dtype, column);
 }
 
+// A score's FMAs form one chain, so two vectors of keys take turns to hide its latency.
 INLINE void score(Dtype dtype, int queries, const float *query, const Block *block, float *scores) {
     int64_t dim = block->dim, bytes = dtype_bytes(dtype), step = TRANSPOSED_BYTES / bytes;
     Lookahead ahead = look_ahead(block, 0);
-    for (int64_t token = 0; token < block->tokens; token += LANES) {
-        Vec sums[SCORED_QUERIES] = {0};
+    for (int64_t token = 0; token < block->tokens; token += PANEL) {
+        const char *const *keys = block->keys + token;
+        Vec sums[SCORED_QUERIES][2] = {0};
         int64_t i = 0;
-        for (; i + step <= dim; i += step) {
-            advance(block, 0, &ahead, LANES * TRANSPOSED_BYTES);
-            Vec columns[TRANSPOSED_BYTES / 2];
-            widen_columns(dtype, block->keys + token, i * bytes, columns);
-            UNROLL for (int j = 0; j < step; j++)
+        for (; i + step <= dim; i += step)
+            UNROLL for (int half = 0; half < 2; half++) {
+                advance(block, 0, &ahead, LANES * TRANSPOSED_BYTES);
+                Vec columns[TRANSPOSED_BYTES / 2];
+                widen_columns(dtype, keys + half * LANES, i * bytes, columns);
+                UNROLL for (int j = 0; j < step; j++)
+                    UNROLL for (int q = 0; q < queries; q++)
+                        sums[q][half] =
+                            fmadd(splat(query[q * dim + i + j]), columns[j], sums[q][half]);
+                // Or the compiler would spill the queries' elements to keep them for the next half.
+                __asm__ volatile("" ::: "memory");
+            }
+        for (; i < dim; i++)
+            UNROLL for (int half = 0; half < 2; half++) {
+                Vec column = widen_column(dtype, keys + half * LANES, i * bytes);
                 UNROLL for (int q = 0; q < queries; q++)
-                    sums[q] = fmadd(splat(query[q * dim + i + j]), columns[j], sums[q]);
-        }
-        for (; i < dim; i++) {
-            Vec column = widen_column(dtype, block->keys + token, i * bytes);
-            UNROLL for (int q = 0; q < queries; q++)
-                sums[q] = fmadd(splat(query[q * dim + i]), column, sums[q]);
-        }
-        UNROLL for (int q = 0; q < queries; q++) store(scores + q * BLOCK_TOKENS + token, sums[q]);
+                    sums[q][half] = fmadd(splat(query[q * dim + i]), column, sums[q][half]);
+            }
+        UNROLL for (int q = 0; q < queries; q++)
+            UNROLL for (int half = 0; half < 2; half++)
+                store(scores + q * BLOCK_TOKENS + token + half * LANES, sums[q][half]);
     }
 }
 

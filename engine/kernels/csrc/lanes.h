@@ -41,6 +41,15 @@ INLINE Halves low_halves(Bits x) {
     return _mm_packus_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
 }
 
+// The lanes' low halves, and then their high ones.
+INLINE void split_halves(Bits x, Halves *halves) {
+    __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
+    __m256i sorted = _mm256_shuffle_epi8((__m256i)x, _mm256_broadcastsi128_si256(order));
+    sorted = _mm256_permute4x64_epi64(sorted, 0xD8);
+    halves[0] = _mm256_castsi256_si128(sorted);
+    halves[1] = _mm256_extracti128_si256(sorted, 1);
+}
+
 // 16 bytes of every fourth row.
 INLINE Vec load_quarters(const char *const *rows, int64_t offset_bytes) {
     __m256 first = _mm256_castps128_ps256(_mm_loadu_ps((const float *)(rows[0] + offset_bytes)));
@@ -53,6 +62,11 @@ INLINE __m256 max_to_eight(Vec x) { return x; }
 #else
 
 INLINE Halves low_halves(Bits x) { return _mm512_cvtepi32_epi16((__m512i)x); }
+
+INLINE void split_halves(Bits x, Halves *halves) {
+    halves[0] = low_halves(x);
+    halves[1] = low_halves(x >> 16);
+}
 
 INLINE Vec load_quarters(const char *const *rows, int64_t offset_bytes) {
     Vec x = _mm512_castps128_ps512(_mm_loadu_ps((const float *)(rows[0] + offset_bytes)));

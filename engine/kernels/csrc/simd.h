@@ -64,8 +64,10 @@ INLINE void widen_columns(Dtype dtype, const char *const *rows, int64_t offset_b
             columns[2 * i] = (Vec)(words << 16);
             columns[2 * i + 1] = (Vec)(words & 0xFFFF0000);
         } else {
-            columns[2 * i] = INTRINSIC(cvtph_ps)(low_halves(words & 0xFFFF));
-            columns[2 * i + 1] = INTRINSIC(cvtph_ps)(low_halves(words >> 16));
+            Halves halves[2];
+            split_halves(words, halves);
+            columns[2 * i] = INTRINSIC(cvtph_ps)(halves[0]);
+            columns[2 * i + 1] = INTRINSIC(cvtph_ps)(halves[1]);
         }
     }
 }
