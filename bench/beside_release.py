@@ -4,46 +4,48 @@ python -m bench.beside_release PATH/bin/kvrelay
 """
 
 import argparse
-import contextlib
+import itertools
 import statistics
 
 import httpx
 
-from bench.completions import burst_s, random_prompt
+from bench.completions import flush
+from bench.peer_workloads import WORKLOADS, Workload
 from bench.servers import DEFAULT_MODEL, KVRELAY, running_kvrelay
 
-# Streams, and the tokens of each one's prompt and answer. Short, since a machine's speed drifts.
-WORKLOADS = {"Prefill": (1, 256, 1), "One stream": (1, 8, 32), "Eight streams": (8, 8, 24)}
-FLAGS = ["--model", DEFAULT_MODEL, "--prefill", "0", "--decode-cache-tokens", "8192"]
-FLAGS += ["--host-cache-tokens", "16384"]
+DEFAULT_WORKLOADS = ["prefill", "one-stream", "eight-streams", "chat"]
 
 
-def _run_s(client: httpx.Client, workload: str, run: int) -> float:
-    streams, prompt_tokens, output_tokens = WORKLOADS[workload]
-    prompts = [random_prompt(run * streams + n, prompt_tokens) for n in range(streams)]
-    return burst_s(client, prompts, output_tokens)
+def _ratio(workload: Workload, ours: httpx.Client, theirs: httpx.Client, seed: int) -> float:
+    times_s = {}
+    for client in (ours, theirs) if seed % 2 else (theirs, ours):
+        times_s[client] = workload.time_s(client, seed)
+        flush(client)  # so that no write falls into the other's turn
+    return times_s[theirs] / times_s[ours]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", help="the other install's kvrelay command")
-    parser.add_argument("--runs", type=int, default=40)
+    parser.add_argument("--runs", type=int, default=20)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=DEFAULT_WORKLOADS)
     args = parser.parse_args()
+    seeds = itertools.count(101, 101)  # far apart, and odd and even by turns
     print(f"Median (quartiles) of {args.runs} runs, taken turn about\n")
     print("| Workload | Speed, as a ratio to the other's |\n|---|---|")
-    with contextlib.ExitStack() as stack:
-        ours, theirs = (
-            stack.enter_context(running_kvrelay(*FLAGS, command=command)).client
-            for command in (KVRELAY, args.other)
-        )
-        for workload in WORKLOADS:
-            ratios = []
-            for run in range(args.runs + 1):
-                turns = (ours, theirs) if run % 2 else (theirs, ours)
-                times_s = {client: _run_s(client, workload, run) for client in turns}
-                ratios.append(times_s[theirs] / times_s[ours])
-            low, median, high = statistics.quantiles(ratios[1:])  # the first warms up
-            print(f"| {workload} | {median:.3f} ({low:.2f} to {high:.2f}) |", flush=True)
+    for flags, names in itertools.groupby(args.workloads, lambda name: WORKLOADS[name].flags):
+        serve = ("--model", DEFAULT_MODEL, *flags.kvrelay)
+        with (
+            running_kvrelay(*serve, command=KVRELAY) as ours,
+            running_kvrelay(*serve, command=args.other) as theirs,
+        ):
+            for name in names:
+                _, *ratios = (  # the first warms up
+                    _ratio(WORKLOADS[name], ours.client, theirs.client, seed)
+                    for seed in itertools.islice(seeds, args.runs + 1)
+                )
+                low, median, high = statistics.quantiles(ratios)
+                print(f"| {name} | {median:.3f} ({low:.2f} to {high:.2f}) |", flush=True)
 
 
 if __name__ == "__main__":
