@@ -41,7 +41,7 @@ class _Trial(NamedTuple):
 async def _trial(server: Server, client: httpx.AsyncClient, signal: Signals, tokens: int) -> _Trial:
     workers, processes = await all_ready(client), server.descendants()
     prompt = random_prompt(next(_seeds), tokens)
-    stream = Exchange(prompt, OUTPUT_TOKENS)
+    stream = Exchange(prompt, OUTPUT_TOKENS, {"logprobs": 0})
     asking = asyncio.create_task(ask(client, stream))
     while len(stream.token_ids) < SIGNAL_AT_TOKENS and not asking.done():
         await asyncio.sleep(0.01)
@@ -57,7 +57,8 @@ async def _trial(server: Server, client: httpx.AsyncClient, signal: Signals, tok
             victim.resume()
 
     # Only now, and with a salt, so that neither run finds the other's pages.
-    undisturbed = await ask(client, Exchange(prompt, OUTPUT_TOKENS, {"cache_salt": "undisturbed"}))
+    salted = stream.options | {"cache_salt": "undisturbed"}
+    undisturbed = await ask(client, Exchange(prompt, OUTPUT_TOKENS, salted))
     if error := stream.error or undisturbed.error:
         raise RuntimeError(f"A request failed after {signal.name}: {error}")
     gaps_s = [later - earlier for earlier, later in pairwise(stream.arrivals_s)]
@@ -65,13 +66,13 @@ async def _trial(server: Server, client: httpx.AsyncClient, signal: Signals, tok
         pause_s=max(gaps_s[before_tokens - 1 :]),
         usual_gap_s=statistics.median(gaps_s[: before_tokens - 1]),
         moved=stream.summary["recoveries"] > 0,
-        same=stream.token_ids == undisturbed.token_ids,
+        same=(stream.token_ids, stream.logprobs) == (undisturbed.token_ids, undisturbed.logprobs),
     )
 
 
 async def _measure(server: Server, kills: int) -> None:
     print("| Signal | Prompt tokens | Longest gap of each trial, s | Usual gap, s ", end="")
-    print("| Moved | Same answer |\n|---|---|---|---|---|---|")
+    print("| Moved | Same tokens and logprobs |\n|---|---|---|---|---|---|")
     worst_s = 0.0
     async with open_client(server) as client:
         for signal, tokens, runs in (

@@ -14,6 +14,7 @@ import psutil
 import pytest
 from transformers import AutoTokenizer
 
+from bench.exactness import QUESTIONS, compare_second_turn
 from tests.cluster.answers import SETTINGS, check_answers, check_hits
 from tests.cluster.process import (
     KVRELAY,
@@ -124,6 +125,7 @@ def test_the_default_cluster_stays_on_loopback_and_ctrl_c_leaves_nothing(
         curl = subprocess.run(serve.curl, shell=True, capture_output=True, check=True)
         assert json.loads(curl.stdout)["kvrelay"]["prefill_worker"] == "prefill-0"
         check_chat_and_status_commands(api)
+        assert all(compare_second_turn(api.http, QUESTIONS[1], max_tokens=32))
         listening = [
             connection.laddr.ip
             for process in serve.family
