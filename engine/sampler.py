@@ -1,7 +1,8 @@
 """Draws tokens by Gumbel-max.
 
 A token's noise depends on the seed, the position and the token's id alone. So any worker, in any
-batch, makes the same draw, and rounding moves it only where two candidates all but tie.
+batch, makes the same draw from the same logits. Other rounding, as on another kind of processor,
+moves it only where two candidates all but tie.
 """
 
 import math
