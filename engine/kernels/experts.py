@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import Kernels, Matrix
+from engine.kernels.sigmoid import times_sigmoid
 
 # A layer's experts, in the form that a back end multiplies fastest.
 Bank = TypeVar("Bank")
@@ -90,12 +91,3 @@ class LoopedExperts(Generic[Matrix]):
         gate = gate.clamp(max=clamped.limit)
         up = up.clamp(-clamped.limit, clamped.limit)
         return times_sigmoid(up.add_(1).mul_(gate), gate * clamped.gain)
-
-
-def times_sigmoid(x: Tensor, logits: Tensor) -> Tensor:
-    """Overwrites `x`.
-
-    On a CPU torch.sigmoid rounds a tensor's last elements differently from the others, which would
-    make a token's result depend on its place in the batch.
-    """
-    return x.div_(logits.float().neg().exp_().add_(1))

@@ -5,8 +5,8 @@ from typing import Generic
 from torch import Tensor, cat
 
 from engine.batch import Batch
-from engine.kernels.experts import times_sigmoid
 from engine.kernels.interface import HeadNorm, Matrix, Rotation
+from engine.kernels.sigmoid import times_sigmoid
 from engine.models.config import ModelConfig
 from engine.models.parallel import Split
 from engine.models.rope import paired_order

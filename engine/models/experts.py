@@ -8,8 +8,9 @@ from typing import Any, Generic
 
 from torch import Tensor
 
-from engine.kernels.experts import ExpertKernels, times_sigmoid
+from engine.kernels.experts import ExpertKernels
 from engine.kernels.interface import Matrix
+from engine.kernels.sigmoid import times_sigmoid
 from engine.models.expert_weights import read_experts
 from engine.models.experts_config import ExpertsConfig
 from engine.models.parallel import Split

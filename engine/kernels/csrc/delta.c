@@ -90,7 +90,7 @@ typedef struct {
     float strength, decay;
 } Step;
 
-// In double precision, so that rounding to a float hides where versions of libm differ.
+// In double precision, so that rounding to a float all but hides where versions of libm differ.
 static Step step_of(const Sequence *sequence, int64_t token, int64_t member) {
     int64_t group = sequence->head->group, value_head = sequence->key_head * group + member;
     const float *logits = sequence->strength_logits + token * sequence->projected_stride;
