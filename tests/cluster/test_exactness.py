@@ -1,4 +1,4 @@
-"""Whatever a cluster does with a request, its logprobs are those of one cold step, to the bit."""
+"""Whatever a cluster does with a request, its answer is that of a cold run alone, to the bit."""
 
 import random
 
@@ -16,6 +16,7 @@ class Story:
     def __init__(self, rig, threads, rng):
         self._rig, self._threads, self._rng = rig, threads, rng
         self.options = rng.choice(({}, {"temperature": 1, "seed": rng.getrandbits(32)}))
+        self.options |= rng.choice(({}, {"frequency_penalty": 0.3, "repetition_penalty": 1.2}))
         self.replies = []
         self._history = []
         self._turn()
@@ -75,19 +76,20 @@ EVENTS = [
     Story.after_a_retraction,
     Story.after_a_lost_worker,
 ]
-CASES = [(family, dtype, 1) for family in FAMILIES for dtype in ("bfloat16", "float32")]
-CASES += [("gpt-oss", "float16", 2), ("qwen3-next", "bfloat16", 4)]
+CASES = [(family, dtype, 1, 1) for family in FAMILIES for dtype in ("bfloat16", "float32")]
+CASES += [("gpt-oss", "float16", 2, 1), ("qwen3-next", "bfloat16", 4, 1)]
+CASES += [("gemma3", "float16", 1, 0), ("qwen3-next", "float16", 1, 0)]
 
 
-@pytest.mark.parametrize(("family", "dtype", "ranks"), CASES)
+@pytest.mark.parametrize(("family", "dtype", "ranks", "prefill_workers"), CASES)
 def test_no_hit_hand_off_or_failure_changes_a_logprob(
-    make_rig, files, threads, family, dtype, ranks
+    make_rig, files, threads, family, dtype, ranks, prefill_workers
 ):
     rng = random.Random(f"{family} {dtype}")
     rig = make_rig(
         family,
         dtype=dtype,
-        prefill=rng.choice((0, 1, 1)),
+        prefill=prefill_workers,
         prefill_tp=ranks,
         decode_tp=ranks,
         decode_cache_tokens=DECODE_POOL_TOKENS,
@@ -102,8 +104,9 @@ def test_no_hit_hand_off_or_failure_changes_a_logprob(
 
     cold = make_rig(family, dtype=dtype, prefill=0, decode_tp=ranks)
     for salt, reply in enumerate(story.replies):
-        *earlier, last = reply.token_ids
-        options = {"echo": True, "cache_salt": str(salt), **story.options}
-        scored = cold.complete(reply.prompt + earlier, 1, **options)
+        options = {"cache_salt": str(salt), **story.options}
+        alone = cold.complete(reply.prompt, len(reply.token_ids), **options)
+        assert alone.cached_tokens == 0
+        assert (alone.token_ids, alone.logprobs) == (reply.token_ids, reply.logprobs)
+        scored = cold.complete(reply.prompt + reply.token_ids, 0, echo=True, **options)
         assert scored.logprobs[len(reply.prompt) :] == reply.logprobs
-        assert (scored.token_ids[-1], scored.cached_tokens) == (last, 0)

@@ -93,7 +93,7 @@ def test_any_batches_chunks_and_threads(tiny_model, module, family, dtype):
     check_any_schedule(f"{family} {dtype}", tiny_model(family), module, 1, dtype=dtype)
 
 
-# Two ranks have only one order to add in.
+# Four, since the parts of two ranks have only one order to be added in.
 @pytest.mark.parametrize("family", ["llama-biased", "gemma3", "gpt-oss", "qwen3-next"])
 def test_any_batches_chunks_and_threads_on_four_ranks(tiny_model, family):
     check_any_schedule(family, tiny_model(family), runnable_modules()[0], 4, dtype="float32")
