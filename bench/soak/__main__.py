@@ -26,7 +26,7 @@ from bench.asking import all_ready, open_client, read_series, read_workers
 from bench.servers import Server, running_kvrelay
 from bench.soak.faults import SPARED_WORKER, WORKER_TIMEOUT_S, Faults
 from bench.soak.growth import MOST_GROWTH, Growth
-from bench.soak.judge import Judge
+from bench.soak.judge import LOGPROB_TOLERANCES, Judge
 from bench.soak.load import CLIENTS, POOL_TOKENS, Load
 from bench.soak.model import save_tiny_model
 from wire import metrics
@@ -34,7 +34,6 @@ from wire import metrics
 CLUSTER = {
     "prefill": 2,
     "decode": 2,
-    "dtype": "float32",
     "threads": 1,
     "chunk-tokens": 128,
     "prefill-cache-tokens": POOL_TOKENS,
@@ -159,6 +158,7 @@ def main() -> None:
     parser.add_argument("--minutes", type=float, default=20)
     parser.add_argument("--seed", type=int, default=random.randrange(10_000))
     parser.add_argument("--model", help="default: a tiny random one")
+    parser.add_argument("--dtype", choices=LOGPROB_TOLERANCES, default="float32")
     parser.add_argument("--store", choices=("mooncake", "file"), default="mooncake")
     parser.add_argument("--transport", choices=("mooncake", "shm"), default="mooncake")
     args, more_flags = parser.parse_known_args()
@@ -173,10 +173,10 @@ def main() -> None:
     )
     with tempfile.TemporaryDirectory() as scratch:
         model = args.model or str(save_tiny_model(Path(scratch), POOL_TOKENS))
-        judge = Judge(model)
+        judge = Judge(model, args.dtype)
         flags = [f"--{name}={value}" for name, value in CLUSTER.items()]
-        flags += ["--model", model, "--transport", args.transport, *more_flags]
-        with running_kvrelay(*flags, store=args.store, log_path=log_path) as server:
+        flags += ["--model", model, "--dtype", args.dtype, "--transport", args.transport]
+        with running_kvrelay(*flags, *more_flags, store=args.store, log_path=log_path) as server:
             failures = asyncio.run(_soak(server, judge, args))
     if failures:
         sys.exit("\n- ".join([f"\nFailed; see {log_path}", *failures]))

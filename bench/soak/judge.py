@@ -13,12 +13,14 @@ from bench.asking import Exchange
 from engine.sampler import gumbel_noise
 from wire.metrics import TIERS
 
-LOGPROB_TOLERANCE = 1e-3
+# By the cluster's dtype, against transformers in float32.
+LOGPROB_TOLERANCES = {"float32": 1e-3, "float16": 0.02, "bfloat16": 0.15}
 
 
 class Judge:
-    def __init__(self, model: str | Path) -> None:
+    def __init__(self, model: str | Path, dtype: str = "float32") -> None:
         self._model = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)
+        self._tolerance = LOGPROB_TOLERANCES[dtype]
         self.counts: Counter[str] = Counter()
         self.hit_tokens: Counter[str] = Counter()
         self.worst_logprob_gap = 0.0
@@ -56,6 +58,8 @@ class Judge:
         failures += [f"no hit in the {tier} tier" for tier in TIERS if not self.hit_tokens[tier]]
         if not self.counts["recovered"]:
             failures.append("no request was recovered")
+        if not self.counts["replayed"]:
+            failures.append("no answer was replayed cold")
         return failures
 
     @torch.inference_mode()
@@ -75,14 +79,14 @@ class Judge:
         for index, (token_id, logprob) in enumerate(zip(output, exchange.logprobs, strict=True)):
             scores = expected[index]
             gap = abs(logprob - float(scores[token_id]))
-            if not gap <= LOGPROB_TOLERANCE:  # NaN too
+            if not gap <= self._tolerance:  # NaN too
                 return f"token {index} has logprob {logprob:.4f}, not {scores[token_id]:.4f}"
             self.worst_logprob_gap = max(self.worst_logprob_gap, gap)
             if temperature:
                 noise = gumbel_noise(exchange.options["seed"], len(prompt) + index, vocab_ids)
                 scores = scores + temperature * noise
             # Where two all but tie, transformers' rounding may choose the other.
-            if scores.max() - scores[token_id] > 2 * LOGPROB_TOLERANCE:
+            if scores.max() - scores[token_id] > 2 * self._tolerance:
                 return f"token {index} is {token_id}, not {scores.argmax()}"
         return None
 

@@ -36,6 +36,15 @@ def answer(folder, **options):
     return exchange
 
 
+def cold_reply(warm):
+    return replace(
+        cold_replay(warm),
+        token_ids=warm.token_ids[-1:],
+        logprobs=[None] * len(PROMPT) + warm.logprobs,
+        summary={"cached_tokens": {"device": 0}},
+    )
+
+
 def keeping(exchange, indices, **changes):
     token_ids = [exchange.token_ids[index] for index in indices]
     logprobs = [exchange.logprobs[index] for index in indices]
@@ -65,30 +74,32 @@ def test_the_judge_tells_right_answers_from_wrong_and_lost_ones(folder, options)
 
 def test_the_judge_sees_one_bit_of_difference_from_a_cold_run(folder):
     judge, warm = Judge(folder), answer(folder)
-    asked = cold_replay(warm)
-    assert asked.prompt == PROMPT + warm.token_ids[:-1]
-    assert asked.options["cache_salt"] != cold_replay(warm).options["cache_salt"]
-    logprobs = [None] * len(PROMPT) + warm.logprobs
-    summary = {"cached_tokens": {"device": 0}}
-    cold = replace(asked, token_ids=warm.token_ids[-1:], logprobs=logprobs, summary=summary)
+    cold = cold_reply(warm)
+    assert cold.prompt == PROMPT + warm.token_ids[:-1]
+    assert cold.options["cache_salt"] != cold_replay(warm).options["cache_salt"]
     assert judge.compare(warm, cold) is None
 
     for other in (
-        replace(cold, logprobs=[*logprobs[:-1], math.nextafter(logprobs[-1], 0)]),
-        replace(cold, logprobs=logprobs[:-1]),
+        replace(cold, logprobs=[*cold.logprobs[:-1], math.nextafter(cold.logprobs[-1], 0)]),
+        replace(cold, logprobs=cold.logprobs[:-1]),
         replace(cold, token_ids=[warm.token_ids[-1] + 1]),
         replace(cold, summary={"cached_tokens": {"device": 16}}),
-        replace(asked, error="503"),
+        replace(cold_replay(warm), error="503"),
     ):
         assert judge.compare(warm, other).startswith("inexact")
     assert judge.failures()[0] == "5 answers unequal to a cold run"
 
 
-def test_a_run_fails_until_it_has_met_a_recovery_and_every_tier(folder):
+def test_a_run_fails_until_it_has_met_a_recovery_every_tier_and_a_cold_run(folder):
     judge, right = Judge(folder), answer(folder)
     judge.check(replace(right, summary={"cached_tokens": {"device": 16, "host": 16, "store": 0}}))
-    assert judge.failures() == ["no hit in the store tier", "no request was recovered"]
+    assert judge.failures() == [
+        "no hit in the store tier",
+        "no request was recovered",
+        "no answer was replayed cold",
+    ]
     judge.check(replace(right, summary={"cached_tokens": {"store": 16}, "recoveries": 1}))
+    judge.compare(right, cold_reply(right))
     assert judge.failures() == []
 
 
