@@ -35,8 +35,7 @@ def _median_ms(config: DeltaNetConfig, rows: int, tokens: int, *rules: DeltaKern
     # A layer for each turn, so that no state is in the CPU's caches already.
     pool = torch.randn(rows, heads, RUNS * len(rules), head.floats)
     batch = Batch.of([Row([0] * tokens, 0, [0], None, (), (i, i)) for i in range(rows)], tokens)
-    head_inputs = head.channels + head.value_channels + 2 * head.group
-    projected = torch.randn(rows * tokens, heads * head_inputs)
+    projected = torch.randn(rows * tokens, heads * head.projected_channels)
     times_ms = []
     for layer, rule in enumerate(rules * RUNS):
         started_s = time.perf_counter()

@@ -45,6 +45,11 @@ class DeltaHead(NamedTuple):
         return 2 * self.key_dim + self.value_channels
 
     @property
+    def projected_channels(self) -> int:
+        """Its share of a token's row of `projected`. See `DeltaKernels.mix`."""
+        return self.channels + self.value_channels + 2 * self.group
+
+    @property
     def matrix_floats(self) -> int:
         return self.key_dim * self.value_channels
 

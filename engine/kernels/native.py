@@ -40,7 +40,6 @@ class NativeDelta:
         state_pages = state_pages_of(batch, weights, pool, layer)
         head, heads, tokens = weights.head, len(weights.conv), batch.slots.numel()
         rows = len(batch.row_starts) - 1
-        head_inputs = head.channels + head.value_channels + 2 * head.group
         out = projected.new_empty(tokens, heads * head.value_channels)
         self._module.mix_delta(
             self._team,
@@ -54,7 +53,7 @@ class NativeDelta:
                 weights.norm_eps,
             ),
             (pool.data_ptr(), len(pool), pool.shape[2], layer),
-            _address(projected, tokens * heads * head_inputs),
+            _address(projected, tokens * heads * head.projected_channels),
             out.data_ptr(),
             batch.row_starts.data_ptr(),
             _address(state_pages, 2 * rows, torch.int32),

@@ -67,7 +67,7 @@ class DeltaNetConfig:
     def layer_weights(self, hidden_size: int, ranks: int = 1) -> int:
         """In one layer's matrices, on the rank that holds the most."""
         head, heads = self.head, len(Shard(0, ranks).kv_heads(self.key_heads))
-        projected = heads * (head.channels + head.value_channels + 2 * head.group)
+        projected = heads * head.projected_channels
         return (projected + math.ceil(self.value_heads * self.value_dim / ranks)) * hidden_size
 
 
