@@ -8,10 +8,12 @@ from kvstore.radix.node import QueuedPrefix
 from kvstore.tiering.ops import LoadBack
 from kvstore.tiering.prefetcher import Prefetch
 from wire.reports import PotentialHitTokens
+from wire.tenants import DEFAULT_SHARE, TenantShare
 
 
 @dataclass(eq=False, slots=True)
 class RequestCacheState:
+    tenant: TenantShare = DEFAULT_SHARE
     queued_prefix: QueuedPrefix | None = None  # while it is queued
     prefetch: Prefetch | None = None
     keep_s: dict[str, float] = field(default_factory=dict)  # by tier, from its first admission

@@ -1,5 +1,7 @@
 """The names of the series at /metrics. docs/monitoring.md says what each one measures."""
 
+from typing import Literal
+
 REQUESTS = "kvrelay_requests_total"
 PROMPT_TOKENS = "kvrelay_prompt_tokens_total"
 GENERATION_TOKENS = "kvrelay_generation_tokens_total"
@@ -31,6 +33,9 @@ STORE_ERRORS = "kvrelay_store_errors_total"
 STORE_LATENCY = "kvrelay_store_latency_seconds"
 
 OUTCOMES = ("completed", "aborted", "rejected", "failed", "overloaded")
+# Why a request was refused: it would wait too long, the router's queue is full, or its tenant has
+# reached a limit of its own.
+RefusalReason = Literal["wait", "queue_full", "tenant_limit"]
 TIERS = ("device", "host", "store")
 FALLBACK_PARTS = ("kernel", "graph", "host_tier", "transport")
 WORKER_STAGES = ("bootstrap", "waiting", "prefill", "transfer")

@@ -50,6 +50,12 @@ class Settings:
     api_key: tuple[str, ...] = _secret(
         (), "Bearer key for /v1. Repeat it for several; each key's cache is its own."
     )
+    tenants: str | None = _setting(
+        None,
+        "A YAML file of tenants, with their keys, weights and limits. It is reloaded as it "
+        "changes. Default: each --api-key is a tenant of weight 1.",
+        min_length=1,
+    )
     allowed_origins: tuple[str, ...] = _setting(
         (),
         "Origin whose web pages may call /v1, like https://app.example, or * for any. "
@@ -178,6 +184,13 @@ class Settings:
     )
     max_queued_requests: int = _setting(
         1024, "Most requests on a router that await their first token. Past it, 429.", ge=1
+    )
+    ttft_target: float | None = _setting(
+        None,
+        "Seconds to a first token, past which a request gets a 429 in place of a wait. "
+        "Default: the client's timeout, as it states it or as the router learns it.",
+        gt=0,
+        le=_WEEK_S,
     )
     request_timeout: float = _setting(
         3600.0, "Seconds from a request's arrival to its end, at most.", gt=0, le=_WEEK_S

@@ -12,6 +12,7 @@ from bench.sim.network import End
 from bench.sim.prefill_worker import SimPrefillWorker
 from bench.sim.traffic import SimTurn
 from bench.sim.worker import SimWorker
+from router.admission.refusal import Refusal
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.request import Attempt, Progress, RoutedRequest
 from wire.keys import PageKey
@@ -24,6 +25,7 @@ class SimStream(RoutedRequest):
     def __init__(self, stream_id: str, turn: SimTurn, page_size: int, client: int) -> None:
         super().__init__(stream_id, turn.prompt_tokens, turn.output_tokens)
         self.turn = turn
+        self.tenant, self.priority = turn.tenant, turn.priority
         self.is_full = False
         self._page_size = page_size
         self._tail_id = client if turn.tail_id is None else turn.tail_id
@@ -63,6 +65,15 @@ class SimRouter:
             and total_tokens <= (self._settings.max_model_len or total_tokens)
             and turn.prompt_tokens <= self._pool_tokens.get("prefill", total_tokens)
         )
+
+    def admit(self, stream: SimStream) -> Refusal | None:
+        """Opens the request, unless it is refused. Set its `client` first."""
+        self.dispatcher.open(stream, self._clock.now_s)
+        return None
+
+    def abandon(self, stream: SimStream) -> None:
+        """Its client has left."""
+        self.dispatcher.release(stream, self._clock.now_s)
 
     def attach(self, worker: SimWorker[Any]) -> None:
         """It knows at once what a real worker's first update would say of its sizes."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from router.tenants.tenant import DEFAULT_TENANT, Tenant
 from wire.keys import PageKey
 
 
@@ -16,6 +17,7 @@ class SimTurn(NamedTuple):
     # Stands for the prompt's tokens after its last whole page. Without it, a client's turns extend
     # each other there, and no other client's.
     tail_id: int | None = None
+    tenant: Tenant = DEFAULT_TENANT
 
 
 class SimTraffic(NamedTuple):

@@ -22,6 +22,7 @@ from engine.scheduler.base import Scheduler
 from engine.scheduler.request import Request
 from engine.worker.drain import Drain
 from engine.worker.router_streams import KVEventPublisher
+from kvstore.request_state import RequestCacheState
 from kvstore.tiering.ops import Backup, Op, OpStatus
 from wire.reports import KVEvents
 from wire.settings import Role
@@ -214,6 +215,7 @@ class SimWorker(ABC, Generic[SchedulerT]):
             priority=turn.priority,
             prefix_history=submit.prefix_history,
             continues=submit.start_tokens > 0,
+            cache_state=RequestCacheState(turn.tenant.share),
         )
         self.scheduler.add(request)
         req_state = self.req_states[request.id] = SimRequestState(request, submit, router)

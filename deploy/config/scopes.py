@@ -10,7 +10,7 @@ ROUTER_ONLY = {
     *("served_model_name", "chat_template", "host", "port", "api_key", "admin_key"),
     "allowed_origins",
     *("disaggregation", "route_policy", "route_max_imbalance"),
-    *("max_queued_requests", "request_timeout", "restart_wait"),
+    *("max_queued_requests", "ttft_target", "tenants", "request_timeout", "restart_wait"),
 }
 _SHARED = {
     *("model", "revision", "cluster_secret", "controller_address"),

@@ -6,6 +6,7 @@ from typing import Any
 
 from starlette.responses import JSONResponse
 
+from router.admission.refusal import Refusal
 from wire.logs import without_text
 
 logger = logging.getLogger(__name__)
@@ -39,6 +40,14 @@ class ApiError(Exception):
 
     def response(self) -> JSONResponse:
         return JSONResponse(self.body(), self.status, self.headers)
+
+
+class RefusedError(ApiError):
+    def __init__(self, refusal: Refusal) -> None:
+        code = "rate_limit_exceeded" if refusal.reason == "tenant_limit" else "overloaded"
+        headers = {"retry-after": str(refusal.retry_after_s)}
+        super().__init__(429, refusal.message, code=code, headers=headers)
+        self.refusal = refusal
 
 
 def router_failed(cause: Exception, log_id: str) -> ApiError:

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
+from router.admission.client import ClientTerms
 from router.routing.policy import Route
+from router.tenants.tenant import DEFAULT_TENANT, Tenant
 from wire.keys import PageKey
 
 Failure = Literal["no_worker", "kills_workers"]
@@ -39,6 +41,10 @@ class RoutedRequest(ABC):
         self.id = request_id
         self.prompt_tokens = prompt_tokens
         self.max_tokens = max_tokens
+        # These three are the caller's to set, before it opens the request.
+        self.tenant: Tenant = DEFAULT_TENANT
+        self.priority = 0
+        self.client: ClientTerms | None = None  # of a request's first choice alone
         self.output_tokens = 0
         self.arrival = 0  # its rank among this dispatcher's requests
         self.sibling_route: Route | None = (

@@ -22,6 +22,7 @@ from router.http.origins import (
     is_loopback,
     origin_of,
 )
+from router.tenants.tenant import DEFAULT_TENANT, Tenant
 from wire.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -37,6 +38,7 @@ _CALLER = "kvrelay.caller"
 class Caller:
     log_id: str  # the client's choice, so it may repeat
     api_key: str | None = field(repr=False)
+    tenant: Tenant = DEFAULT_TENANT
 
     def salt(self, cache_salt: str) -> str:
         """Stored pages are named by it, so it may depend on nothing else and never change."""

@@ -40,7 +40,7 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         client, caller = ClientConnection(scope, receive, send), caller_of(scope)
-        metrics = RequestMetrics(self.router_metrics, caller.log_id)
+        metrics = RequestMetrics(self.router_metrics, caller.log_id, caller.tenant.name)
         try:
             async with asyncio.timeout(self.settings.request_timeout):
                 await self._serve(client, caller, metrics)

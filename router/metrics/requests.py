@@ -100,7 +100,8 @@ class RouterMetrics:
 class RequestMetrics:
     """Only its first ending counts: a deadline may pass while a finished reply is being sent."""
 
-    def __init__(self, metrics: RouterMetrics, log_id: str) -> None:
+    def __init__(self, metrics: RouterMetrics, log_id: str, tenant_name: str) -> None:
+        self._tenant_name = tenant_name
         self._metrics = metrics
         self._log_id = log_id
         self._arrived_s = time.monotonic()

@@ -1,0 +1,11 @@
+"""What a router knows of whoever waits for a reply."""
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+
+class ClientTerms(NamedTuple):
+    id: Hashable  # tells a tenant's clients apart, as far as their address and headers can
+    timeout_s: float | None  # that it has stated, for the first bytes of its reply
+    streamed: bool  # if not, those come with the answer's end
+    prompts: int = 1  # of its request. The first stands for all in admission

@@ -1,0 +1,1 @@
+"""Who a request belongs to: tenants, their keys, and the file that lists them."""
