@@ -4,29 +4,29 @@ import dataclasses
 import difflib
 import re
 from collections.abc import Collection, Mapping
-from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, get_args, get_origin
 
 import pydantic
 import yaml
 
-from deploy.config.yaml_text import read_yaml
 from router.http.origins import origin_of
 from wire.errors import StartupError
 from wire.settings import Bytes, Settings
+from wire.spelling import fold_choice as fold_choice
+from wire.spelling import read_secret as read_secret
+from wire.spelling import respell_count
+from wire.yaml_text import NULL_TAG, parse_yaml, read_text, scalar_text
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 SECRETS = frozenset(name for name, field in FIELDS.items() if not field.repr)
-MAX_SECRET_CHARS = 1024
+# An empty value counts as unset, but an empty one of these must not leave the API open.
+_NEVER_EMPTY = SECRETS | {"tenants"}
 # pydantic alone ignores whatever follows a unit, and reads 1,5GiB as one byte.
 _SIZE = re.compile(
     r"(?P<bytes>\d+)\s*B?|(?P<number>\d*\.?\d+)\s*(?P<unit>[KMGTP]i?)(?P<b>B?)", re.I
 )
 _SECRET_LINE = re.compile(rf"({'|'.join(SECRETS).replace('_', '[-_]')})\s*[:= ]", re.I)
-_NULL = "tag:yaml.org,2002:null"
-_WHOLE = re.compile(r"\d{1,18}(\.\d{1,18})?e\+?\d{1,2}|\d{1,18}\.0{1,2}", re.I)
-_CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 
 Flags = Mapping[str, str | bool | list[str] | None]
 
@@ -73,8 +73,7 @@ def gather(flags: Flags, environ: Mapping[str, str], config: Path | None) -> dic
             raw[name] = RawSetting("", flag_of(name), tuple(flag))
         elif flag is not None:
             raw[name] = RawSetting(str(flag), flag_of(name))
-        # An empty variable counts as unset, but an empty secret must not leave the API open.
-        elif text is not None and (text.strip() or name in SECRETS):
+        elif text is not None and (text.strip() or name in _NEVER_EMPTY):
             items = tuple(text.split(",")) if is_repeatable(name) else None
             raw[name] = RawSetting("" if items else text.strip(), variable_of(name), items)
     return raw
@@ -83,6 +82,8 @@ def gather(flags: Flags, environ: Mapping[str, str], config: Path | None) -> dic
 def parse_setting(name: str, raw: RawSetting) -> Any:
     if name == "allowed_origins":
         return _read_origins(raw)
+    if name == "tenants":
+        return _read_tenants_path(raw)
     if is_repeatable(name):
         texts = raw.items or [raw.text]
         if any("," in text for text in texts):
@@ -105,16 +106,13 @@ def _read_origins(raw: RawSetting) -> tuple[str, ...]:
     return tuple(dict.fromkeys(origins))
 
 
-def read_secret(text: str, source: str) -> str:
-    """It must fit an HTTP header. No error shows any of it."""
-    secret = text.strip()
-    if not secret:
-        raise StartupError(f"{source} is empty or holds an empty key; give a value or leave it out")
-    if not re.fullmatch(r"[!-~]+", secret):
-        raise StartupError(f"{source} must be printable ASCII, with no space or line break inside")
-    if len(secret) > MAX_SECRET_CHARS:
-        raise StartupError(f"{source} is longer than {MAX_SECRET_CHARS} characters")
-    return secret
+def _read_tenants_path(raw: RawSetting) -> str:
+    if not raw.text.strip():
+        raise StartupError(f"{raw.source} is empty; give a file's path or leave it out")
+    # Errors quote a path, and this would hold keys.
+    if re.search(r"\n|\bkeys['\"]?:", raw.text):
+        raise StartupError(f"{raw.source} takes the path of a file, and not the tenants themselves")
+    return raw.text
 
 
 def parse(raw: RawSetting, kind: Any, **bounds: Any) -> Any:
@@ -134,19 +132,11 @@ def parse(raw: RawSetting, kind: Any, **bounds: Any) -> Any:
     return value
 
 
-def fold_choice(text: str) -> str:
-    """Every choice is named in lower case, with hyphens."""
-    return re.sub(r"[\s_\u2010-\u2015]", "-", text.strip().lower())
-
-
 def _respell(text: str, kind: Any) -> str:
     """Into the spelling that pydantic knows, where there is only one reading."""
     if get_origin(kind) is Literal:
         return fold_choice(text)
-    if int in (kind, *get_args(kind)) and _WHOLE.fullmatch(text):
-        number = Decimal(text)
-        return str(int(number)) if number == int(number) else text
-    return text
+    return respell_count(text) if int in (kind, *get_args(kind)) else text
 
 
 def _read_size(raw: RawSetting) -> int:
@@ -165,7 +155,7 @@ def _read_size(raw: RawSetting) -> int:
 
 def read_keys(file: Path, names: Collection[str]) -> dict[str, RawSetting]:
     """Values stay text until their setting's type parses them, so a name like 1.10 survives."""
-    root = read_yaml(file)
+    root = parse_yaml(read_text(file), file)
     if root is None:
         return {}
     if not isinstance(root, yaml.MappingNode):
@@ -184,7 +174,7 @@ def read_keys(file: Path, names: Collection[str]) -> dict[str, RawSetting]:
             guesses = difflib.get_close_matches(name, names, n=1)
             hint = "".join(f"; did you mean {flag_of(guess)[2:]}?" for guess in guesses)
             # What resembles no name may be a secret that has slipped out of its place.
-            is_name = re.fullmatch(r"[a-z_.]{1,32}", name) and (guesses or value.tag != _NULL)
+            is_name = re.fullmatch(r"[a-z_.]{1,32}", name) and (guesses or value.tag != NULL_TAG)
             shown = f" {key.value!r}" if is_name else ""
             raise StartupError(f"{place}: unknown key{shown}{hint}")
         if name in seen:
@@ -193,16 +183,15 @@ def read_keys(file: Path, names: Collection[str]) -> dict[str, RawSetting]:
         source = f"{place}: {key.value}"
         if isinstance(value, yaml.SequenceNode) and is_repeatable(name):
             raw[name] = RawSetting("", source, tuple(_text(item, source) for item in value.value))
-        elif value.tag != _NULL or name in SECRETS:
+        elif name == "tenants" and not isinstance(value, yaml.ScalarNode):
+            raise StartupError(f"{source} takes the path of a file, and not the tenants themselves")
+        elif value.tag != NULL_TAG or name in _NEVER_EMPTY:
             raw[name] = RawSetting(_text(value, source), source)
     return raw
 
 
 def _text(node: yaml.Node, source: str) -> str:
-    if not isinstance(node, yaml.ScalarNode):
-        raise StartupError(f"{source} takes a single value")
-    if node.start_mark.line != node.end_mark.line and _SECRET_LINE.search(node.value):
+    text = scalar_text(node, source)
+    if node.start_mark.line != node.end_mark.line and _SECRET_LINE.search(text):
         raise StartupError(f"{source} runs on into the next line; check its indentation")
-    if node.style is None and node.value.startswith(tuple(_CURLY_QUOTES)):
-        raise StartupError(f"{source} has curly quotes; write straight ones, or none")
-    return "" if node.tag == _NULL else str(node.value).strip()
+    return text

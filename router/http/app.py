@@ -23,6 +23,7 @@ from router.http.endpoint import Endpoint
 from router.metrics.requests import RouterMetrics
 from router.openai.adapter import OPENAI_ADAPTERS
 from router.openai.tokenize import tokenizing_routes
+from router.tenants.registry import TenantRegistry
 from router.text.tokenizer import Tokenizer
 from wire.settings import Settings
 
@@ -34,6 +35,7 @@ class App:
     """The router as an ASGI app."""
 
     def __init__(self, settings: Settings, tokenizer: Tokenizer, cluster: Cluster) -> None:
+        self.tenant_registry = TenantRegistry(settings)
         metrics, body_reader = RouterMetrics(cluster), BodyReader()
         defaults = sampling_defaults(tokenizer.folder)
         self._endpoints = {
@@ -45,7 +47,7 @@ class App:
         self.api.router.routes += [
             Route(path, endpoint, methods=["POST"]) for path, endpoint in self._endpoints.items()
         ]
-        self._with_auth = AuthMiddleware(self._route, settings)
+        self._with_auth = AuthMiddleware(self._route, settings, self.tenant_registry)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._with_auth(scope, receive, send)

@@ -1,11 +1,10 @@
 """What every request passes before any route: it gets its id, and shows its origin and key."""
 
-import hashlib
 import hmac
 import logging
 import re
 import uuid
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -22,6 +21,8 @@ from router.http.origins import (
     is_loopback,
     origin_of,
 )
+from router.tenants.keys import key_digest, needs_api_key
+from router.tenants.registry import TenantRegistry
 from router.tenants.tenant import DEFAULT_TENANT, Tenant
 from wire.settings import Settings
 
@@ -37,14 +38,14 @@ _CALLER = "kvrelay.caller"
 @dataclass(frozen=True, slots=True)
 class Caller:
     log_id: str  # the client's choice, so it may repeat
-    api_key: str | None = field(repr=False)
+    cache_secret: str | None = field(repr=False)  # its tenant's, or else its API key
     tenant: Tenant = DEFAULT_TENANT
 
     def salt(self, cache_salt: str) -> str:
         """Stored pages are named by it, so it may depend on nothing else and never change."""
-        if self.api_key is None:
+        if self.cache_secret is None:
             return cache_salt
-        return hmac.digest(self.api_key.encode(), cache_salt.encode(), "sha256").hex()
+        return hmac.digest(self.cache_secret.encode(), cache_salt.encode(), "sha256").hex()
 
 
 def caller_of(scope: Scope) -> Caller:
@@ -57,11 +58,11 @@ def is_admin(path: str) -> bool:
 
 
 class AuthMiddleware:
-    def __init__(self, app: ASGIApp, settings: Settings) -> None:
+    def __init__(self, app: ASGIApp, settings: Settings, tenant_registry: TenantRegistry) -> None:
         self._app = app
-        self._api_keys = _Keys(settings.api_key, "API key")
-        self._admin_keys = _Keys([settings.admin_key] if settings.admin_key else [], "admin key")
-        self._needs_key = bool(settings.api_key)
+        self._tenant_registry = tenant_registry
+        self._admin_digest = key_digest(settings.admin_key) if settings.admin_key else None
+        self._needs_key = needs_api_key(settings)
         self._origins = frozenset(map(origin_of, settings.allowed_origins))
         self._own_host = settings.host.lower()
         self._listed_hosts = {host_of(origin.partition("//")[2]) for origin in self._origins} - {""}
@@ -79,8 +80,9 @@ class AuthMiddleware:
             )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] == "lifespan":
-            await self._app(scope, receive, send)
+        if scope["type"] == "lifespan":  # this call lasts as long as the server does
+            with self._tenant_registry.reloading():
+                await self._app(scope, receive, send)
             return
         headers = Headers(scope=scope)
         asked_id = headers.get("x-request-id", "")
@@ -127,25 +129,32 @@ class AuthMiddleware:
 
     async def _with_key(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            api_key = self._admit(scope, Headers(scope=scope))
+            scope[_CALLER] = self._identify(scope, Headers(scope=scope))
         except ApiError as error:
             await _deny(error, scope, receive, send)
         else:
-            scope[_CALLER] = Caller(caller_of(scope).log_id, api_key)
             await self._app(scope, receive, send)
 
-    def _admit(self, scope: Scope, headers: Headers) -> str | None:
-        """Returns the API key, where one is needed."""
-        path = scope["path"]
-        if path in OPEN_PATHS:
-            return None
-        if not is_admin(path):
-            return self._api_keys.check(headers)
-        if not self._admin_keys.check(headers) and not self._is_local(scope, headers):
+    def _identify(self, scope: Scope, headers: Headers) -> Caller:
+        path, anonymous = scope["path"], caller_of(scope)
+        if is_admin(path):
+            self._check_admin(scope, headers)
+            return anonymous
+        if path in OPEN_PATHS or not self._needs_key:
+            return anonymous
+        holder = self._tenant_registry.holder_of(_bearer_key(headers))
+        if holder is None:
+            raise _wrong_key("API key")
+        return Caller(anonymous.log_id, holder.cache_secret, holder.tenant)
+
+    def _check_admin(self, scope: Scope, headers: Headers) -> None:
+        if self._admin_digest is not None:
+            if not hmac.compare_digest(key_digest(_bearer_key(headers)), self._admin_digest):
+                raise _wrong_key("admin key")
+        elif not self._is_local(scope, headers):
             raise ApiError(
                 403, "Without --admin-key, /admin answers only clients on its host, with no proxy."
             )
-        return None
 
     def _is_local(self, scope: Scope, headers: Headers) -> bool:
         host = headers.get("host", "localhost")
@@ -160,20 +169,12 @@ async def _deny(error: ApiError, scope: Scope, receive: Receive, send: Send) -> 
     await error.response()(scope, receive, send)
 
 
-class _Keys:
-    def __init__(self, keys: Sequence[str], name: str) -> None:
-        # Digests have one length, so a comparison's time does not tell a key's.
-        self._keys = [(hashlib.sha256(key.encode()).digest(), key) for key in keys]
-        self._name = name
+def _bearer_key(headers: Headers) -> str:
+    """Empty if none was shown, which no key is."""
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token.strip(" \t") if scheme.lower() == "bearer" else ""
 
-    def check(self, headers: Headers) -> str | None:
-        """Returns the key that was shown, or None if there are none to show."""
-        if not self._keys:
-            return None
-        scheme, _, token = headers.get("authorization", "").partition(" ")
-        shown = hashlib.sha256(token.strip(" \t").encode()).digest()
-        matches = [key for digest, key in self._keys if hmac.compare_digest(shown, digest)]
-        if matches and scheme.lower() == "bearer":
-            return matches[0]
-        message = f"The {self._name} is missing or wrong. Send it as 'Authorization: Bearer KEY'."
-        raise ApiError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})
+
+def _wrong_key(name: str) -> ApiError:
+    message = f"The {name} is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+    return ApiError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})

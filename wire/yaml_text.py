@@ -9,6 +9,8 @@ import yaml
 from wire.errors import StartupError
 
 MAX_CONFIG_BYTES = 1 << 20
+NULL_TAG = "tag:yaml.org,2002:null"
+_CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 _INVISIBLE = re.compile("[\u200b\u2060\ufeff]")
 _WIDE = "\xa0\u2000-\u200a\u202f\u205f\u3000"  # spaces that YAML takes for letters
 _GAP = f"[ \t{_WIDE}]"
@@ -22,17 +24,32 @@ _NO_SEPARATOR = re.compile(r"[\w-]+ *(:\S|[=\uff1a])|[\w-]+ +[^\s:#][^:]*$")
 _QUOTED = re.compile(r""" (?!'[:,\]}]')('.*'|".*")""")  # but for the punctuation that it expected
 
 
-def read_yaml(file: Path) -> yaml.Node | None:
-    text = _LAYOUT.sub(lambda gap: " " * len(gap[0]), _INVISIBLE.sub("", _read_text(file)))
-    text = _BARE_STAR.sub(r"\1'*'", text)
+def parse_yaml(text: str, file: Path) -> yaml.Node | None:
+    text = _INVISIBLE.sub("", text)
+    if text.lstrip().startswith(("{", "[")):  # as in JSON, where indentation means nothing
+        text = text.replace("\t", " ")
+    text = _BARE_STAR.sub(r"\1'*'", _LAYOUT.sub(lambda gap: " " * len(gap[0]), text))
+    loader = None
     try:
-        root: yaml.Node | None = yaml.compose(text, yaml.SafeLoader)
+        loader = yaml.SafeLoader(text)
+        return loader.get_single_node()
     except (yaml.YAMLError, RecursionError) as error:
-        raise StartupError(f"{file} is not valid YAML: {_cause(error, text)}") from None
-    return root
+        cause = _cause(error, text)
+    except (ValueError, OverflowError):  # PyYAML lets them through for an escape like \Uffffffff
+        cause = f"line {loader.line + 1 if loader else 1} has a number that is out of range"
+    raise StartupError(f"{file} is not valid YAML: {cause}")
 
 
-def _read_text(file: Path) -> str:
+def scalar_text(node: yaml.Node, source: str) -> str:
+    """The text as it was typed, so that 0123 and `no` survive. A null is empty."""
+    if not isinstance(node, yaml.ScalarNode):
+        raise StartupError(f"{source} takes a single value")
+    if node.style is None and node.value.startswith(tuple(_CURLY_QUOTES)):
+        raise StartupError(f"{source} has curly quotes; write straight ones, or none")
+    return "" if node.tag == NULL_TAG else str(node.value).strip()
+
+
+def read_text(file: Path) -> str:
     try:
         with file.open("rb") as stream:
             content = stream.read(MAX_CONFIG_BYTES + 1)
@@ -57,6 +74,8 @@ def _cause(error: Exception, text: str) -> str:
     for number, line in enumerate(before, start=1):
         if line.startswith("```"):
             return f"line {number} is a Markdown fence; remove it"
+        if number == len(before) and line.lstrip(" ").startswith("\t"):
+            return f"line {number} is indented with a tab; use spaces"
         if _NO_SEPARATOR.match(line):
             return f"line {number} should be `key: value`, with a space after the colon"
     places = [
