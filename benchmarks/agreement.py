@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import httpx
 
 from bench.sim.hardware import Profile
-from bench.sim.metrics import percentile
+from bench.sim.results.metrics import percentile
 from bench.sim.run import simulate
 from bench.sim.traffic import SimTraffic, SimTurn
 from benchmarks.calibration import calibrate

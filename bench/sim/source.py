@@ -1,26 +1,25 @@
 """A trace or a named workload, and one run of it."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from bench.sim.hardware import Profile
-from bench.sim.traffic import SimTraffic
+from bench.sim.traffic import SimClient, SimTraffic
+from router.tenants.tenant import Tenant
 from wire.settings import Settings
-
-
-class SimLimits(NamedTuple):
-    """A router's, where the user states them. Overload is not simulated, so none may be reached."""
-
-    max_queued_requests: float = math.inf
-    request_timeout: float = math.inf
 
 
 class Case(NamedTuple):
     settings: Settings
     load: float = 1.0
     seed: int = 0
-    limits: SimLimits = SimLimits()
+    routers: int = 1
+    client_timeout: float | None = None  # for the first token, which each client states
+    tenants: tuple[Tenant, ...] = ()  # of the file that the settings name
+
+    @property
+    def client(self) -> SimClient:
+        return SimClient(timeout_s=self.client_timeout, states_timeout=True)
 
 
 class Source(NamedTuple):

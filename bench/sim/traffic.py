@@ -1,10 +1,23 @@
 """What is sent to a simulated cluster. Traces and named workloads both come as this."""
 
+import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from router.tenants.tenant import DEFAULT_TENANT, Tenant
 from wire.keys import PageKey
+
+
+class SimClient(NamedTuple):
+    """The program that sends a turn. A router sees all conversations of one name as one client."""
+
+    name: str = ""
+    timeout_s: float | None = None  # after which it leaves, and does not try again
+    states_timeout: bool = False
+    # What must come within the timeout. The first two are streamed.
+    waits_for: Literal["first_token", "last_token", "unstreamed"] = "first_token"
+    retries: int = 2  # of a 429, each after its Retry-After, as in OpenAI's and Anthropic's SDKs
+    router: int | None = None  # by default, conversations take the routers in turn
 
 
 class SimTurn(NamedTuple):
@@ -17,7 +30,9 @@ class SimTurn(NamedTuple):
     # Stands for the prompt's tokens after its last whole page. Without it, a client's turns extend
     # each other there, and no other client's.
     tail_id: int | None = None
-    tenant: Tenant = DEFAULT_TENANT
+    tenant: Tenant = DEFAULT_TENANT  # whose name salts the keys when the turn is sent
+    client: SimClient = SimClient()
+    prompts: int = 1  # in its request, all of these sizes and with no page in common
 
 
 class SimTraffic(NamedTuple):
@@ -26,3 +41,4 @@ class SimTraffic(NamedTuple):
     # In the order of their first turns' delays. A row of a trace is a conversation of one turn.
     conversations: Iterable[Iterable[SimTurn]]
     requests: int  # in all of them, for showing progress
+    until_s: float = math.inf  # after which nothing is sent

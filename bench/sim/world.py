@@ -7,8 +7,8 @@ from typing import NamedTuple, Protocol
 from bench.sim.clock import Clock
 from bench.sim.executor import SimExecutor, SimStore
 from bench.sim.hardware import Profile
-from bench.sim.metrics import SimMetrics
 from bench.sim.network import Network
+from bench.sim.results.metrics import SimMetrics
 from engine.scheduler.base import ScheduledTokens
 from engine.scheduler.request import Request
 

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import count
 from pathlib import Path
 
 import typer
 
 from bench.report.comparison import Run
 from bench.sim.hardware import DEFAULT_PROFILE
-from bench.sim.report import compare
-from bench.sim.result import SimResult
+from bench.sim.results.report import compare
+from bench.sim.results.result import SimExchange, SimResult
 from bench.sim.run import simulate
 from bench.sim.source import Case, Source
 from bench.sim.trace import read_trace, replay
@@ -43,6 +44,12 @@ def run_simulations(source: Source, cases: Sequence[Case], output: ReportOutput)
 def _run(source: Source, case: Case, title: str) -> Run[SimResult]:
     traffic = source.traffic(case)
     with showing_progress(title, traffic.requests) as on_progress:
-        result = simulate(case.settings, source.profile, traffic, on_progress, case.limits)
+        ended = count(1)
+
+        def on_end(exchange: SimExchange) -> None:
+            if not exchange.is_retried:
+                on_progress(next(ended))
+
+        result = simulate(case.settings, source.profile, traffic, on_end, case.routers)
     settings = {name: getattr(case.settings, name) for name in SIMULATED}
     return Run({"load": case.load, **settings, "seed": case.seed}, result)

@@ -3,13 +3,14 @@
 import itertools
 import math
 import re
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from bench.sim.hardware import Profile
-from bench.sim.source import Case, SimLimits, Source
+from bench.sim.source import Case, Source
 from deploy.config.loader import RawSetting, flag_of, gather, parse, parse_setting
 from deploy.config.validation import check_together
 from wire.errors import StartupError
@@ -45,6 +46,8 @@ MAX_CLUSTER_PAGES = 50_000_000
 
 # With no store, and no prefill on decode workers, every hit comes from a cache that was sized.
 _DEFAULTS = {"page_size": 512, "store": "none", "disaggregation": "always"}
+# A workload may stand for many routers' traffic, so one router's limits hold only where stated.
+NO_LIMITS = {"max_queued_requests": sys.maxsize, "request_timeout": math.inf}
 _STORE_PLACES = ("store_path", "store_address", "ray_address")
 _ZERO_GROUP = re.compile(r"\d, *0\d")
 _THOUSANDS = re.compile(r"(^|,) *[1-9]\d{0,2},\d{3} *(,|$)")
@@ -64,7 +67,7 @@ def list_cases(
             raw[name] = [RawSetting(str(text), flag_of(name)) for text in texts]
     choices = {
         name: dict.fromkeys(value for one in raw[name] for value in _values(name, one))
-        for name in ("load", *SIMULATED, "seed")
+        for name in ("load", *SIMULATED, *NO_LIMITS, "seed")
         if name in raw
     }
     if (runs := math.prod(map(len, choices.values()))) > MAX_RUNS:
@@ -81,13 +84,11 @@ def list_cases(
         raise StartupError(
             f"{stated['store_address'].source} names a store of unknown size; pass --store-size"
         )
-    limits = SimLimits(**{n: parse_setting(n, stated[n]) for n in SimLimits._fields if n in stated})
     if "store_size" in choices and set(choices.setdefault("store", {"auto": None})) == {"none"}:
         raise StartupError("--store-size has no store to size with --store none")
     combinations = itertools.product(*choices.values())
     cases = (
-        _case(source, dict(zip(choices, values, strict=True)), places)._replace(limits=limits)
-        for values in combinations
+        _case(source, dict(zip(choices, values, strict=True)), places) for values in combinations
     )
     return list(dict.fromkeys(cases))
 
@@ -122,6 +123,7 @@ def _case(source: Source, chosen: dict[str, Any], places: Mapping[str, Any]) -> 
         "chunk_tokens": profile.chunk_tokens,
         "decode": chosen.get("prefill") or 1,
         **_DEFAULTS,
+        **NO_LIMITS,
         **source.cluster,
         **chosen,
     }

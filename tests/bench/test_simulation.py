@@ -45,10 +45,10 @@ def turn(text, prompt_tokens, output_tokens=1, delay_s=0.0, priority=0):
     return SimTurn(delay_s, prompt_tokens, output_tokens, keys, priority)
 
 
-def run(*conversations, profile=PROFILE, on_progress=lambda ended: None, **flags):
+def run(*conversations, profile=PROFILE, on_end=lambda exchange: None, routers=1, **flags):
     flags = {"store": "none", "disaggregation": "always", "eviction_policy": "lru"} | flags
     traffic = SimTraffic(conversations, sum(map(len, conversations)))
-    return simulate(Settings("none", page_size=PAGE, **flags), profile, traffic, on_progress)
+    return simulate(Settings("none", page_size=PAGE, **flags), profile, traffic, on_end, routers)
 
 
 def one_by_one(texts, prompt_tokens=161):
@@ -225,8 +225,9 @@ def test_requests_that_arrive_together_compute_their_prefix_once():
 )
 def test_a_request_too_large_is_refused_and_its_conversation_goes_on(limit):
     ended = []
-    result = run([turn("a", 97, 16), turn("b", 96, 16)], on_progress=ended.append, **limit)
-    assert (result.requests, result.refused, ended) == (2, 1, [1, 2])
+    result = run([turn("a", 97, 16), turn("b", 96, 16)], on_end=ended.append, **limit)
+    assert (result.requests, result.refused) == (2, 1)
+    assert [exchange.outcome for exchange in ended] == ["refused", "completed"]
     assert (result.prompt_tokens, result.output_tokens) == (96, 16)
 
 

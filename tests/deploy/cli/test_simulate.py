@@ -130,8 +130,6 @@ def test_the_profile_of_a_stored_result_stands_for_any_model(trace, tmp_path):
         ("model: {model}\ngpu-memory-utilization: 0.1", "do not fit one H100"),
         ("model: {model}\nmax-model-len: 9000000", "over the model's"),
         ("revision: abc", "revision is 'abc', but the built-in"),
-        ("max-queued-requests: 9", "reaches the max-queued-requests of 9"),
-        ("request-timeout: 0.01", "reaches the request-timeout of 0.01"),
     ],
 )
 def test_what_is_stated_and_cannot_be_simulated_is_refused(tmp_path, llama_8b, config, cause):

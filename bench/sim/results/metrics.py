@@ -3,12 +3,21 @@
 import math
 from array import array
 from bisect import bisect_left, bisect_right
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence, Sized
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from bench.report.comparison import INTERVALS
 from bench.sim.clock import Clock
-from bench.sim.result import SIMULATED_MISS_REASONS, SimInterval, SimResult
+from bench.sim.results.result import (
+    SIMULATED_MISS_REASONS,
+    SimExchange,
+    SimInterval,
+    SimOutcome,
+    SimResult,
+    SimTenantResult,
+)
 from bench.sim.traffic import SimTurn
 from decode.scheduler import RESERVATION
 from kvstore.request_state import Hits
@@ -17,7 +26,7 @@ from wire.keys import PageKey
 from wire.metrics import TIERS
 
 
-class _FirstToken(NamedTuple):
+class FirstToken(NamedTuple):
     time_s: float
     ttft_s: float
     prompt_tokens: int
@@ -47,48 +56,71 @@ class _Depth:
         return self._areas[change] + self._depths[change] * (until_s - self._times_s[change])
 
 
+@dataclass
+class _TenantTally:
+    outcomes: Counter[SimOutcome | None] = field(default_factory=Counter)
+    firsts: list[FirstToken] = field(default_factory=list)
+    output_tokens: int = 0
+
+    def result(self) -> SimTenantResult:
+        prompt_tokens = sum(first.prompt_tokens for first in self.firsts)
+        cached_tokens = sum(sum(first.hits) for first in self.firsts)
+        ttfts_s = [first.ttft_s for first in self.firsts]
+        return SimTenantResult(
+            requests=self.outcomes.total(),
+            completed=self.outcomes["completed"],
+            overloaded=self.outcomes["overloaded"],
+            abandoned=self.outcomes["abandoned"],
+            computed_tokens=prompt_tokens - cached_tokens,
+            output_tokens=self.output_tokens,
+            hit_rate=_ratio(cached_tokens, prompt_tokens),
+            ttft_p50_s=percentile(ttfts_s, 50) or 0.0,
+            ttft_p99_s=percentile(ttfts_s, 99) or 0.0,
+        )
+
+
 class SimMetrics:
-    def __init__(self, clock: Clock, page_size: int, on_progress: Callable[[int], None]) -> None:
+    def __init__(self, clock: Clock, page_size: int, on_end: Callable[[SimExchange], None]) -> None:
         self._clock = clock
         self._page_size = page_size
-        self._on_progress = on_progress
-        self._arrived = self._refused = self._ended = 0
-        self._output_tokens = self._ideal_tokens = 0
+        self._on_end = on_end
+        self._tenants = defaultdict[str, _TenantTally](_TenantTally)
+        self._retries = self._ideal_tokens = 0
         self._last_end_s = 0.0
         self._seen: set[PageKey] = set()
-        self._firsts: list[_FirstToken] = []
         self._missed_tokens = dict.fromkeys(SIMULATED_MISS_REASONS, 0)
         self._depths = {name: _Depth() for name in (BOOTSTRAP, WAITING, RESERVATION)}
 
-    def refused(self) -> None:
-        self._refused += 1
-        self._end()
-
-    def arrived(self, turn: SimTurn) -> int:
-        """Returns the request's number."""
+    def admitted(self, turn: SimTurn) -> int:
+        """Returns the tokens that one unlimited cache would have of its prompt."""
         keys = turn.keys[: turn.prompt_tokens // self._page_size]
         seen_pages = bisect_left(keys, True, key=lambda key: key not in self._seen)
         self._seen.update(keys[seen_pages:])
         # The last token is always computed.
         reusable_pages = (turn.prompt_tokens - 1) // self._page_size
-        self._ideal_tokens += min(seen_pages, reusable_pages) * self._page_size
-        self._arrived += 1
-        return self._arrived
+        return min(seen_pages, reusable_pages) * self._page_size
 
-    def first_token(
-        self, turn: SimTurn, ttft_s: float, hits: Hits, missed: Mapping[str, int]
+    def answered(
+        self, turn: SimTurn, first: FirstToken, ideal_tokens: int, missed: Mapping[str, int]
     ) -> None:
-        self._firsts.append(_FirstToken(self._clock.now_s, ttft_s, turn.prompt_tokens, hits))
+        tenant = self._tenants[turn.tenant.name]
+        tenant.firsts.append(first)
+        tenant.output_tokens += turn.output_tokens
+        self._ideal_tokens += ideal_tokens
         for reason in SIMULATED_MISS_REASONS:
             self._missed_tokens[reason] += missed[reason]
-
-    def finished(self, turn: SimTurn) -> None:
         # An answer's last token has no KV.
         end_page = (turn.prompt_tokens + turn.output_tokens - 1) // self._page_size
         self._seen.update(turn.keys[turn.prompt_tokens // self._page_size : end_page])
-        self._output_tokens += turn.output_tokens
-        self._last_end_s = self._clock.now_s
-        self._end()
+
+    def ended(self, exchange: SimExchange) -> None:
+        if exchange.is_retried:
+            self._retries += 1
+        else:
+            self._tenants[exchange.turn.tenant.name].outcomes[exchange.outcome] += 1
+        if exchange.outcome != "refused":
+            self._last_end_s = exchange.ended_s
+        self._on_end(exchange)
 
     def queues_are(self, worker_id: str, queues: Mapping[str, Sized]) -> None:
         for name, depth in self._depths.items():
@@ -99,14 +131,24 @@ class SimMetrics:
         self, computed_tokens: dict[str, int], prefillers: Sequence[str], retractions: int
     ) -> SimResult:
         duration_s = self._last_end_s
-        whole = self._interval(self._firsts, 0, duration_s)
+        tenants = self._tenants.values()
+        firsts = [first for tenant in tenants for first in tenant.firsts]
+        outcomes = sum((tenant.outcomes for tenant in tenants), Counter[SimOutcome | None]())
+        output_tokens = sum(tenant.output_tokens for tenant in tenants)
+        whole = self._interval(firsts, 0, duration_s)
         prompt_tokens, cached_tokens = whole.prompt_tokens, whole.cached_tokens
         shares = [computed_tokens[worker_id] for worker_id in prefillers]
         return SimResult(
-            requests=self._ended,
-            refused=self._refused,
+            requests=outcomes.total(),
+            completed=outcomes["completed"],
+            refused=outcomes["refused"],
+            overloaded=outcomes["overloaded"],
+            abandoned=outcomes["abandoned"],
+            timed_out=outcomes["timed_out"],
+            retries=self._retries,
+            goodput_per_s=_ratio(outcomes["completed"], duration_s),
             prompt_tokens=prompt_tokens,
-            output_tokens=self._output_tokens,
+            output_tokens=output_tokens,
             duration_s=duration_s,
             hit_rate=_ratio(sum(cached_tokens.values()), prompt_tokens),
             hit_rate_by_tier={tier: _ratio(cached_tokens[tier], prompt_tokens) for tier in TIERS},
@@ -114,29 +156,26 @@ class SimMetrics:
             missed_tokens=self._missed_tokens,
             ttft_p50_s=whole.ttft_p50_s or 0.0,
             ttft_p90_s=whole.ttft_p90_s or 0.0,
-            ttft_p99_s=percentile([first.ttft_s for first in self._firsts], 99) or 0.0,
-            tokens_per_s=_ratio(prompt_tokens + self._output_tokens, duration_s),
-            output_tokens_per_s=_ratio(self._output_tokens, duration_s),
+            ttft_p99_s=percentile([first.ttft_s for first in firsts], 99) or 0.0,
+            tokens_per_s=_ratio(prompt_tokens + output_tokens, duration_s),
+            output_tokens_per_s=_ratio(output_tokens, duration_s),
             computed_tokens=computed_tokens,
             compute_imbalance=_ratio(max(shares) * len(shares), sum(shares)),
             retractions=retractions,
-            timeline=self._timeline(duration_s),
+            tenants={name: self._tenants[name].result() for name in sorted(self._tenants)},
+            timeline=self._timeline(firsts, duration_s),
         )
 
-    def _end(self) -> None:
-        self._ended += 1
-        self._on_progress(self._ended)
-
-    def _timeline(self, duration_s: float) -> list[SimInterval]:
+    def _timeline(self, firsts: list[FirstToken], duration_s: float) -> list[SimInterval]:
         if not duration_s:
             return []
         width_s = duration_s / INTERVALS
-        parts: list[list[_FirstToken]] = [[] for _ in range(INTERVALS)]
-        for first in self._firsts:
+        parts: list[list[FirstToken]] = [[] for _ in range(INTERVALS)]
+        for first in firsts:
             parts[min(int(first.time_s / width_s), INTERVALS - 1)].append(first)
         return [self._interval(p, i * width_s, (i + 1) * width_s) for i, p in enumerate(parts)]
 
-    def _interval(self, firsts: list[_FirstToken], start_s: float, end_s: float) -> SimInterval:
+    def _interval(self, firsts: list[FirstToken], start_s: float, end_s: float) -> SimInterval:
         ttfts_s = [first.ttft_s for first in firsts]
         return SimInterval(
             end_s,

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from bench.report.comparison import Comparison, Rows, Run, seconds
 from bench.report.page import HITS, TTFT, Chart, Layout
-from bench.sim.result import SIMULATED_MISS_REASONS, SimResult
+from bench.sim.results.result import SIMULATED_MISS_REASONS, SimResult
 from bench.sim.source import Source
 from wire.metrics import TIERS
 

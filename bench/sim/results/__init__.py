@@ -1,0 +1,1 @@
+"""What a simulation measures, and how that is shown."""
