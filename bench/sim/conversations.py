@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from bench.sim.source import Case
 from bench.sim.traffic import SimTraffic, SimTurn
+from router.tenants.tenant import DEFAULT_TENANT
 from wire.keys import PageKey
 
 _P99_SIGMAS = 2.326
@@ -45,27 +46,34 @@ class SimShape(NamedTuple):
     turns: Spread = Spread(1)
     added_tokens: Spread = Spread(1)  # by each later prompt, after the last answer
     zipf_exponent: float = 0.0  # of the prefixes' popularity
+    arrivals_s: float = 0.0  # over which clients begin at random, in place of after a gap
 
 
 def converse(shape: SimShape, case: Case) -> SimTraffic:
     """A client opens a new conversation whenever one ends, until it has sent its requests."""
-    script = _Script(shape, case.settings.page_size, case.seed)
+    script = _Script(shape, case)
     clients = max(1, round(shape.clients * case.load))
     # A client's draws are its own, so that every cluster, at any page size, gets the same requests.
     rngs = {client: random.Random(f"{case.seed}/{client}") for client in range(1, clients + 1)}
-    starts = sorted((shape.gap_s.draw(rng), client, rng) for client, rng in rngs.items())
+    starts = sorted((script.start_s(rng), client, rng) for client, rng in rngs.items())
     return SimTraffic(starmap(script.client, starts), clients * shape.client_requests)
 
 
 class _Script:
-    def __init__(self, shape: SimShape, page_size: int, seed: int) -> None:
+    def __init__(self, shape: SimShape, case: Case) -> None:
         self._shape = shape
-        self._page_size = page_size
-        rng = random.Random(f"{seed}/prefixes")
+        self._page_size = case.settings.page_size
+        self._client = case.client
+        self._tenants = case.tenants or (DEFAULT_TENANT,)
+        rng = random.Random(f"{case.seed}/prefixes")
         self._prefix_tokens = [shape.prefix_tokens.count(rng) for _ in range(shape.prefixes)]
         self._popularity = list(
             accumulate((rank + 1) ** -shape.zipf_exponent for rank in range(shape.prefixes))
         )
+
+    def start_s(self, rng: random.Random) -> float:
+        shape = self._shape
+        return rng.uniform(0, shape.arrivals_s) if shape.arrivals_s else shape.gap_s.draw(rng)
 
     def client(self, start_s: float, client: int, rng: random.Random) -> Iterator[SimTurn]:
         gaps_s = chain([start_s], (self._shape.gap_s.draw(rng) for _ in count()))
@@ -75,7 +83,7 @@ class _Script:
     def _conversation(
         self, client: int, number: int, rng: random.Random, gaps_s: Iterator[float]
     ) -> Iterator[SimTurn]:
-        shape = self._shape
+        shape, tenant = self._shape, self._tenants[(client - 1) % len(self._tenants)]
         if number == 0:
             # A run opens on a steady mix of ages, so long conversations are likelier.
             turns = shape.turns.weighted_by_size().count(rng)
@@ -90,7 +98,14 @@ class _Script:
             total_tokens = prompt_tokens + output_tokens
             if turn >= past_turns:
                 keys = keys + self._keys(client, number, len(keys), total_tokens)
-                yield SimTurn(next(gaps_s), prompt_tokens, output_tokens, keys)
+                yield SimTurn(
+                    next(gaps_s),
+                    prompt_tokens,
+                    output_tokens,
+                    keys,
+                    tenant=tenant,
+                    client=self._client,
+                )
             prompt_tokens = total_tokens + shape.added_tokens.count(rng)
 
     def _keys(self, client: int, number: int, first_page: int, end_token: int) -> list[PageKey]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from bench.sim.source import Case
 from bench.sim.traffic import SimTraffic, SimTurn
+from router.tenants.tenant import DEFAULT_TENANT, Tenant
 from wire.errors import StartupError
 from wire.keys import PageKey, pages_for
 
@@ -22,6 +23,7 @@ MAX_INPUT_TOKENS = 10_000_000
 MAX_OUTPUT_TOKENS = 1_000_000
 MAX_TIMESTAMP_MS = 10**13  # leaves room for Unix time
 MAX_SPAN_DAYS = 366
+MAX_TENANT_CHARS = 256
 _EXACT_FLOATS = 2**53  # past it, two ids may have been rounded to one
 # What pasting, or joining files, leaves behind. No field that we read can hold one.
 _ODD_SPACES = re.compile("[\xa0\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]")
@@ -39,6 +41,7 @@ class TraceRow(NamedTuple):
     hash_ids: list[int]
     input_tokens: int
     output_tokens: int
+    tenant: str = DEFAULT_TENANT.name
 
 
 def read_trace(file: Path) -> list[TraceRow]:
@@ -62,13 +65,14 @@ def read_trace(file: Path) -> list[TraceRow]:
 
 def replay(rows: Sequence[TraceRow], case: Case) -> SimTraffic:
     """The load is open: each request comes at its time, counted from the first's."""
+    tenants = {row.tenant: Tenant(row.tenant) for row in rows}
+    tenants |= {tenant.name: tenant for tenant in case.tenants}
 
     def conversation(number: int, row: TraceRow) -> list[SimTurn]:
         delay_s = (row.timestamp_ms - rows[0].timestamp_ms) / 1000 / case.load
         keys = _keys(row, number, case.settings.page_size)
-        return [
-            SimTurn(delay_s, row.input_tokens, row.output_tokens, keys, tail_id=row.hash_ids[-1])
-        ]
+        turn = SimTurn(delay_s, row.input_tokens, row.output_tokens, keys, tail_id=row.hash_ids[-1])
+        return [turn._replace(tenant=tenants[row.tenant], client=case.client)]
 
     return SimTraffic(starmap(conversation, enumerate(rows)), len(rows))
 
@@ -132,7 +136,20 @@ def _parse_row(line: str) -> TraceRow:
             f"hash_ids has {len(hash_ids)} ids, but an input_length of {input_tokens} needs "
             f"{blocks}, one for each block of {BLOCK_TOKENS} tokens"
         )
-    return TraceRow(timestamp_ms, hash_ids, input_tokens, output_tokens)
+    return TraceRow(
+        timestamp_ms, hash_ids, input_tokens, output_tokens, _tenant(fields.get("tenant"))
+    )
+
+
+def _tenant(written: Any) -> str:
+    """Anonymised traces number their tenants, and a converter from CSV leaves "" for none."""
+    if type(written) is float and written.is_integer():
+        written = int(written)
+    name = "" if written is None else str(written).strip()
+    is_name = len(name) <= MAX_TENANT_CHARS and name.isprintable()
+    if not is_name or (name and type(written) not in (str, int)):
+        raise ValueError(f"tenant is {reprlib.repr(written)}, but should be a name or an integer")
+    return name or DEFAULT_TENANT.name
 
 
 def _ids(written: Any) -> list[int]:

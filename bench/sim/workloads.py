@@ -39,6 +39,17 @@ _DOCUMENTS = SimShape(
     gap_s=Spread(8, 0.7),
     zipf_exponent=0.9,
 )
+# Each client asks once, so arrivals do not slow down when the cluster does.
+_OPEN_LOOP = SimShape(
+    clients=1440,
+    client_requests=1,
+    prefixes=4,
+    prefix_tokens=Spread(600, 0.3),
+    opening_tokens=Spread(2000, 0.5),
+    output_tokens=Spread(100, 0.6),
+    gap_s=Spread(0),
+    arrivals_s=120,
+)
 _SHARED_PREFIX = SimShape(
     clients=220,
     client_requests=1,
@@ -67,5 +78,6 @@ WORKLOADS = {
     ),
     "chat": _workload("chat", _CHAT, prefill=2, decode=2, page_size=64, host_cache_tokens=0),
     "documents": _workload("documents", _DOCUMENTS, prefill=2, decode=2),
+    "open-loop": _workload("open-loop", _OPEN_LOOP, page_size=64, host_cache_tokens=0),
     "shared-prefix": _workload("shared-prefix", _SHARED_PREFIX, page_size=16),
 }

@@ -171,6 +171,16 @@ def simulate(
     seed: Annotated[
         list[str] | None, typer.Option(metavar="NUMBER", help="Of a workload's draws. Default: 0.")
     ] = None,
+    client_timeout: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NUMBER",
+            help="Seconds after which a client with no first token leaves. It tells the router.",
+        ),
+    ] = None,
+    routers: Annotated[
+        list[str] | None, typer.Option(metavar="NUMBER", help="That share the clients. Default: 1.")
+    ] = None,
     profile: Annotated[
         Path | None, typer.Option(metavar="FILE", help="A YAML file of the hardware's speeds.")
     ] = None,
@@ -197,8 +207,10 @@ def simulate(
     from deploy.planning.simulated_hardware import with_hardware
 
     source = with_hardware(choose_source(trace, workload), gather({}, os.environ, config), profile)
-    cases = list_cases(source, {**flags, "load": load, "seed": seed}, os.environ, config)
-    run_simulations(source, cases, choose_output(as_json, html, trace, profile, config))
+    own = {"load": load, "seed": seed, "client_timeout": client_timeout, "routers": routers}
+    cases = list_cases(source, {**flags, **own}, os.environ, config)
+    tenants = (Path(case.settings.tenants) for case in cases if case.settings.tenants)
+    run_simulations(source, cases, choose_output(as_json, html, trace, profile, config, *tenants))
 
 
 def bench(**flags: Any) -> None:
@@ -216,9 +228,11 @@ def _flag(field: "dataclasses.Field[Any]", *, compared: bool) -> inspect.Paramet
     """The flag of a setting. It is passed on as text, to be parsed like the other sources."""
     names = flag_of(field.name)
     kind: Any = str
-    metavar = "NUMBER" if field.type in (int, int | None, float) else "TEXT"
+    metavar = "NUMBER" if field.type in (int, int | None, float, float | None) else "TEXT"
     if is_size(field.name):
         metavar = "SIZE"
+    elif field.name == "tenants":
+        metavar = "FILE"
     elif typing.get_origin(field.type) is Literal:
         metavar = f"[{'|'.join(typing.get_args(field.type))}]"
     elif field.type is bool:

@@ -16,7 +16,7 @@ from bench.sim.source import Case, Source
 from bench.sim.trace import read_trace, replay
 from bench.sim.workloads import WORKLOADS
 from deploy.cli.output import ReportOutput, showing_progress
-from deploy.cli.sweep import SIMULATED
+from deploy.cli.sweep import values_of
 from deploy.config.loader import fold_choice
 from wire.errors import StartupError
 
@@ -51,5 +51,4 @@ def _run(source: Source, case: Case, title: str) -> Run[SimResult]:
                 on_progress(next(ended))
 
         result = simulate(case.settings, source.profile, traffic, on_end, case.routers)
-    settings = {name: getattr(case.settings, name) for name in SIMULATED}
-    return Run({"load": case.load, **settings, "seed": case.seed}, result)
+    return Run(values_of(case), result)

@@ -9,10 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from bench.report.comparison import Values
 from bench.sim.hardware import Profile
 from bench.sim.source import Case, Source
 from deploy.config.loader import RawSetting, flag_of, gather, parse, parse_setting
 from deploy.config.validation import check_together
+from router.tenants.file import read_tenants
 from wire.errors import StartupError
 from wire.settings import Bytes, Settings
 
@@ -38,16 +40,27 @@ SIMULATED = (
     "chunk_tokens",
     "max_running_requests",
     "max_model_len",
+    "max_queued_requests",
+    "ttft_target",
+    "tenants",
 )
 MAX_RUNS = 100
 MAX_LOAD = 50
+MAX_ROUTERS = 64
 # Every page of a pool takes about 40 bytes here, even a free one.
 MAX_CLUSTER_PAGES = 50_000_000
 
+# The flags that are fields of a Case, with their types and bounds.
+_OF_CASE: dict[str, tuple[type, dict[str, float]]] = {
+    "load": (float, {"ge": 0.001, "le": MAX_LOAD}),
+    "seed": (int, {}),
+    "routers": (int, {"ge": 1, "le": MAX_ROUTERS}),
+    "client_timeout": (float, {"gt": 0, "le": 86_400}),
+}
 # With no store, and no prefill on decode workers, every hit comes from a cache that was sized.
 _DEFAULTS = {"page_size": 512, "store": "none", "disaggregation": "always"}
 # A workload may stand for many routers' traffic, so one router's limits hold only where stated.
-NO_LIMITS = {"max_queued_requests": sys.maxsize, "request_timeout": math.inf}
+_NO_LIMITS = {"max_queued_requests": sys.maxsize, "request_timeout": math.inf}
 _STORE_PLACES = ("store_path", "store_address", "ray_address")
 _ZERO_GROUP = re.compile(r"\d, *0\d")
 _THOUSANDS = re.compile(r"(^|,) *[1-9]\d{0,2},\d{3} *(,|$)")
@@ -59,7 +72,7 @@ def list_cases(
     environ: Mapping[str, str],
     config: Path | None,
 ) -> list[Case]:
-    """Every combination of the values. `flags` has those of the settings, `load` and `seed`."""
+    """Every combination of the values. `flags` has those of the settings and of a Case."""
     stated = gather({}, environ, config)
     raw = {name: [one] for name, one in stated.items()}
     for name, texts in flags.items():
@@ -67,7 +80,7 @@ def list_cases(
             raw[name] = [RawSetting(str(text), flag_of(name)) for text in texts]
     choices = {
         name: dict.fromkeys(value for one in raw[name] for value in _values(name, one))
-        for name in ("load", *SIMULATED, *NO_LIMITS, "seed")
+        for name in ("load", *SIMULATED, "request_timeout", *_OF_CASE)
         if name in raw
     }
     if (runs := math.prod(map(len, choices.values()))) > MAX_RUNS:
@@ -93,9 +106,23 @@ def list_cases(
     return list(dict.fromkeys(cases))
 
 
+def values_of(case: Case) -> Values:
+    """The flags that give this run."""
+    settings = {name: getattr(case.settings, name) for name in SIMULATED}
+    values = {"load": case.load, **settings, "seed": case.seed}
+    values |= {"routers": case.routers, "client_timeout": case.client_timeout}
+    if values["max_queued_requests"] == _NO_LIMITS["max_queued_requests"]:
+        values["max_queued_requests"] = None
+    return values
+
+
 def split_values(name: str, raw: RawSetting) -> list[RawSetting]:
     # Elsewhere 256,512 can only be two values.
-    large = name.endswith("_tokens") or name in ("max_model_len", "store_size")
+    large = name.endswith("_tokens") or name in (
+        "max_model_len",
+        "store_size",
+        "max_queued_requests",
+    )
     if _ZERO_GROUP.search(raw.text) or (large and _THOUSANDS.search(raw.text)):
         raise StartupError(
             f"{raw.source} is {raw.text!r}, where a comma could separate thousands or values; "
@@ -105,16 +132,15 @@ def split_values(name: str, raw: RawSetting) -> list[RawSetting]:
 
 
 def _values(name: str, raw: RawSetting) -> list[Any]:
-    parts = split_values(name, raw)
-    if name == "load":
-        return [parse(part, float, ge=0.001, le=MAX_LOAD) for part in parts]
-    if name == "seed":
-        return [parse(part, int) for part in parts]
+    parts = [raw] if name == "tenants" else split_values(name, raw)  # a path may hold a comma
+    if name in _OF_CASE:
+        kind, bounds = _OF_CASE[name]
+        return [parse(part, kind, **bounds) for part in parts]
     return [parse_setting(name, part) for part in parts]
 
 
 def _case(source: Source, chosen: dict[str, Any], places: Mapping[str, Any]) -> Case:
-    traffic = {name: chosen.pop(name) for name in ("load", "seed") if name in chosen}
+    traffic = {name: chosen.pop(name) for name in _OF_CASE if name in chosen}
     profile = source.profile
     values: dict[str, Any] = {
         "prefill_cache_tokens": profile.pool_tokens,
@@ -123,7 +149,7 @@ def _case(source: Source, chosen: dict[str, Any], places: Mapping[str, Any]) -> 
         "chunk_tokens": profile.chunk_tokens,
         "decode": chosen.get("prefill") or 1,
         **_DEFAULTS,
-        **NO_LIMITS,
+        **_NO_LIMITS,
         **source.cluster,
         **chosen,
     }
@@ -135,7 +161,8 @@ def _case(source: Source, chosen: dict[str, Any], places: Mapping[str, Any]) -> 
     if source.context_tokens and (settings.max_model_len or 0) > source.context_tokens:
         raise StartupError(f"--max-model-len is over the model's {source.context_tokens} tokens")
     _check_size(settings, profile)
-    return Case(settings, **traffic)
+    entries = read_tenants(settings.tenants) if settings.tenants else []
+    return Case(settings, tenants=tuple(entry.tenant for entry in entries), **traffic)
 
 
 def _check_size(settings: Settings, profile: Profile) -> None:

@@ -1,14 +1,16 @@
 """What the table and the page show of simulated runs."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable
 
 from bench.report.comparison import Comparison, Rows, Run, seconds
 from bench.report.page import HITS, TTFT, Chart, Layout
-from bench.sim.results.result import SIMULATED_MISS_REASONS, SimResult
+from bench.sim.results.result import SIMULATED_MISS_REASONS, SimResult, SimTenantResult
 from bench.sim.source import Source
 from wire.metrics import TIERS
 
+_MOST_TENANTS_SHOWN = 8
 _QUEUES = Chart("Queue depth, requests on all workers", lambda part: part.queued_requests)
 _CAPTION = (
     "A request counts when its first token comes. It waits for room on decode in the bootstrap "
@@ -49,6 +51,7 @@ def _figures(runs: list[Run[SimResult]]) -> list[Rows[SimResult]]:
         {
             "Requests": lambda r: f"{r.requests:,}",
             "  refused as too large": lambda r: f"{r.refused:,}",
+            **_failures(runs),
             "Prompt tokens": lambda r: f"{r.prompt_tokens:,}",
             "Simulated time": lambda r: seconds(r.duration_s),
         },
@@ -73,7 +76,49 @@ def _figures(runs: list[Run[SimResult]]) -> list[Rows[SimResult]]:
             "Busiest worker over the mean": lambda r: f"{r.compute_imbalance:.2f}x",
             "Retractions": lambda r: f"{r.retractions:,}",
         },
+        *map(_tenant_rows, _busiest_tenants(runs)),
     ]
+
+
+def _failures(runs: list[Run[SimResult]]) -> Rows[SimResult]:
+    results = [run.result for run in runs]
+    if not any(r.retries or r.overloaded or r.abandoned or r.timed_out for r in results):
+        return {}
+    rows: Rows[SimResult] = {
+        "  refused with 429": lambda r: f"{r.overloaded:,}",
+        "  abandoned": lambda r: f"{r.abandoned:,}",
+    }
+    if any(r.timed_out for r in results):
+        rows["  past the request timeout"] = lambda r: f"{r.timed_out:,}"
+    return rows | {
+        "Retries after a 429": lambda r: f"{r.retries:,}",
+        "Goodput, requests/s": lambda r: f"{r.goodput_per_s:,.2f}",
+    }
+
+
+def _busiest_tenants(runs: list[Run[SimResult]]) -> list[str]:
+    """None where every run has one, whose figures are the run's."""
+    if all(len(run.result.tenants) < 2 for run in runs):
+        return []
+    requests = Counter[str]()
+    for run in runs:
+        requests.update({name: tenant.requests for name, tenant in run.result.tenants.items()})
+    return sorted(name for name, _ in requests.most_common(_MOST_TENANTS_SHOWN))
+
+
+def _tenant_rows(name: str) -> Rows[SimResult]:
+    def cell(text: Callable[[SimTenantResult], str]) -> Callable[[SimResult], str]:
+        return lambda r: text(r.tenants[name]) if name in r.tenants else "-"
+
+    return {
+        f"Requests of {name}": cell(lambda t: f"{t.requests:,}"),
+        "  completed": cell(lambda t: f"{t.completed:,}"),
+        "  refused with 429": cell(lambda t: f"{t.overloaded:,}"),
+        "  abandoned": cell(lambda t: f"{t.abandoned:,}"),
+        "  computed prompt tokens": cell(lambda t: f"{t.computed_tokens:,}"),
+        "  hit rate": cell(lambda t: f"{t.hit_rate:.1%}"),
+        "  TTFT p50": cell(lambda t: seconds(t.ttft_p50_s)),
+    }
 
 
 def _peak(result: SimResult, queue: str) -> str:
