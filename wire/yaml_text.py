@@ -21,6 +21,7 @@ _LAYOUT = re.compile(
 # An alias needs a name, so this is the wildcard.
 _BARE_STAR = re.compile(r"^([^#'\"\n]*(?:[:,-] +|\[ *))\*(?= *(?:[#,\]\r]|$))", re.MULTILINE)
 _NO_SEPARATOR = re.compile(r"[\w-]+ *(:\S|[=\uff1a])|[\w-]+ +[^\s:#][^:]*$")
+_NO_SPACE = re.compile(r"[ -]*[A-Za-z_][A-Za-z_-]*(:\S|\uff1a| *= *[^=\s])")  # at any depth
 _QUOTED = re.compile(r""" (?!'[:,\]}]')('.*'|".*")""")  # but for the punctuation that it expected
 
 
@@ -74,9 +75,11 @@ def _cause(error: Exception, text: str) -> str:
     for number, line in enumerate(before, start=1):
         if line.startswith("```"):
             return f"line {number} is a Markdown fence; remove it"
+        if line.lstrip().startswith("//"):
+            return f"line {number} is not a YAML comment, which begins with #"
         if number == len(before) and line.lstrip(" ").startswith("\t"):
             return f"line {number} is indented with a tab; use spaces"
-        if _NO_SEPARATOR.match(line):
+        if _NO_SEPARATOR.match(line) or (number >= len(before) - 1 and _NO_SPACE.match(line)):
             return f"line {number} should be `key: value`, with a space after the colon"
     places = [
         f"{re.sub(_QUOTED, '', words)} at line {mark.line + 1}, column {mark.column + 1}"

@@ -12,6 +12,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 
+from router.tenants.keys import needs_api_key
 from wire.errors import StartupError
 from wire.logs import configure_logs
 from wire.settings import Settings
@@ -85,7 +86,7 @@ class Foreground:
             route, ask = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
         body = json.dumps({"model": self._settings.served_name, **ask, "max_tokens": 64})
         url, headers = _url(listener), "-H 'Content-Type: application/json'"
-        if self._settings.api_key:
+        if needs_api_key(self._settings):
             headers += " -H 'Authorization: Bearer YOUR_API_KEY'"
         self.progress("Ready")
         print(

@@ -17,6 +17,7 @@ from deploy.config.validation import check_together, require_settings, split_add
 from deploy.process.foreground import foreground, listen
 from deploy.process.loop_thread import on_loop
 from deploy.serve.startup import check_addresses, read_model, start_controller
+from router.tenants.registry import TenantRegistry
 from wire.errors import StartupError
 from wire.settings import Settings
 
@@ -25,6 +26,7 @@ def serve_cluster(settings: Settings, stated: Collection[str]) -> None:
     """`stated` names the settings that the user gave, which no plan changes."""
     with foreground(settings, "router") as process:
         check_together(settings)
+        _check_tenants(settings)
         if settings.controller_address:
             require_settings(settings, "--controller-address", "cluster_secret")
         if not settings.cluster_secret:
@@ -54,6 +56,12 @@ def serve_cluster(settings: Settings, stated: Collection[str]) -> None:
             process.progress("Writing the cache to the store; another signal stops at once")
             on_loop(router.close())
             controller.drain()
+
+
+def _check_tenants(settings: Settings) -> None:
+    """The router itself reads them only once it has the model's tokenizer."""
+    if settings.tenants:
+        TenantRegistry(settings)
 
 
 def run_controller(settings: Settings, stated: Collection[str]) -> None:
@@ -99,6 +107,7 @@ def run_router(settings: Settings) -> None:
         require_settings(settings, "kvrelay router", "controller_address", "cluster_secret")
         address = settings.controller_address or ""
         split_address("--controller-address", address)
+        _check_tenants(settings)
         listener = process.stack.enter_context(listen(settings.host, settings.port))
         process.progress(f"Reading {settings.model}")
         # transformers imports torch wherever it finds it, which costs seconds and 200 MB.

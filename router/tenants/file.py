@@ -145,6 +145,8 @@ def _name(node: yaml.Node) -> str:
 def _key_lines(node: yaml.Node) -> dict[str, int]:
     if node.tag == NULL_TAG or node.value == []:
         raise StartupError(f"line {_line(node)}: keys is empty, and a tenant needs at least one")
+    if isinstance(node, yaml.ScalarNode) and _is_unspaced_item(node):
+        raise StartupError(f"line {_line(node)}: a list's dash needs a space after it")
     lines: dict[str, int] = {}
     for item in node.value if isinstance(node, yaml.SequenceNode) else [node]:
         if "," in _text(item, "a key"):
@@ -154,6 +156,13 @@ def _key_lines(node: yaml.Node) -> dict[str, int]:
             raise StartupError(f"line {_line(item)}: a key repeats one on line {lines[key]}")
         lines[key] = _line(item)
     return lines
+
+
+def _is_unspaced_item(node: yaml.ScalarNode) -> bool:
+    """YAML reads `-KEY` on a line of its own as a key that begins with a dash."""
+    mark = node.start_mark
+    text, start = mark.buffer or "", mark.pointer or 0
+    return text[start - mark.column : start + 1].lstrip() == "-"
 
 
 def _secret(node: yaml.Node, what: str) -> str:

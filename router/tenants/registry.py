@@ -3,7 +3,7 @@
 import contextlib
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -69,7 +69,7 @@ class TenantRegistry:
             return
         self._handled = previous
         try:
-            self._holders = key_holders(self._entries(previous), self._key_tenants, self._settings)
+            holders = key_holders(self._entries(previous), self._key_tenants, self._settings)
         except StartupError as error:
             logger.warning("The tenants stay as they were: %s", error)
             self.reload_failed = True
@@ -77,8 +77,19 @@ class TenantRegistry:
             logger.error("The tenants stay as they were", exc_info=without_text(error))
             self.reload_failed = True
         else:
+            self._warn_of_unrevoked(holders)
+            self._holders, self.reload_failed = holders, False
             logger.info("Reloaded %s", self._file, extra={"fields": {"tenants": len(self.tenants)}})
-            self.reload_failed = False
+
+    def _warn_of_unrevoked(self, holders: Mapping[bytes, KeyHolder]) -> None:
+        for key, own_tenant in self._key_tenants.items():
+            before, after = (each[key_digest(key)].tenant for each in (self._holders, holders))
+            if after is own_tenant and before is not own_tenant:
+                logger.warning(
+                    "A key that left the tenant %s is also an --api-key, so it still works, as %s",
+                    before.name,
+                    after.name,
+                )
 
     def _read(self) -> _Reading:
         try:

@@ -114,6 +114,19 @@ def test_origins_come_from_a_list_a_variable_or_a_repeated_flag(from_file):
         assert from_file(f"{CLEAN}allowed-origins: {text}").allowed_origins == origins
 
 
+def test_tenants_is_a_path_and_never_counts_as_unset(from_file):
+    assert from_file(CLEAN + "tenants: keys/t.yaml").tenants == "keys/t.yaml"
+    for line, environ, cause in [
+        ("tenants:", {}, "line 3: tenants is empty"),
+        ("", {"KVRELAY_TENANTS": ""}, "KVRELAY_TENANTS is empty"),
+        ("tenants:\n- {name: a, keys: hush}", {}, "line 3: tenants takes the path of a file"),
+        ("", {"KVRELAY_TENANTS": "[{name: a, keys: hush}]"}, "takes the path of a file"),
+    ]:
+        with pytest.raises(StartupError, match=cause) as raised:
+            from_file(CLEAN + line, None, environ)
+        assert "hush" not in str(raised.value)
+
+
 def test_a_bad_value_is_blamed_on_its_source():
     with pytest.raises(StartupError, match="KVRELAY_PORT is '99999'"):
         load_settings({"model": "m"}, {"KVRELAY_PORT": "99999"}, None)

@@ -44,6 +44,15 @@ def test_what_is_missing_or_taken_is_named(args, cause):
         assert_refused(run_kvrelay(*args.split(), "--model=m"), cause)
 
 
+@pytest.mark.parametrize("command", ["serve", "router"])
+def test_a_bad_tenants_file_stops_the_start_before_the_model_is_read(tmp_path, command):
+    (tmp_path / "tenants.yaml").write_text("- name: a\n  keys: k\n  weight: 0\n")
+    flags = ["--model=m", "--port=0", "--cluster-secret=s", "--controller-address=127.0.0.1:1"]
+    result = run_kvrelay(command, *flags, "--tenants", tmp_path / "tenants.yaml")
+    assert_refused(result, "tenants.yaml, line 3: weight must be")
+    assert "Reading" not in result.stderr
+
+
 @pytest.mark.parametrize(
     ("args", "cause"),
     [
