@@ -1,4 +1,4 @@
-"""The names of the series at /metrics. docs/monitoring.md says what each one measures."""
+"""The names of the routers' series. docs/monitoring.md says what each one measures."""
 
 from typing import Literal
 
@@ -7,13 +7,15 @@ PROMPT_TOKENS = "kvrelay_prompt_tokens_total"
 GENERATION_TOKENS = "kvrelay_generation_tokens_total"
 CACHED_TOKENS = "kvrelay_cached_tokens_total"
 MISSED_TOKENS = "kvrelay_missed_tokens_total"
+REFUSED_REQUESTS = "kvrelay_refused_requests_total"
 RECOVERIES = "kvrelay_recoveries_total"
 PENDING_REQUESTS = "kvrelay_pending_requests"
 TIME_TO_FIRST_TOKEN = "kvrelay_time_to_first_token_seconds"
 FIRST_TOKEN_STAGES = "kvrelay_time_to_first_token_stage_seconds_total"
 INTER_TOKEN_LATENCY = "kvrelay_inter_token_latency_seconds"
+TENANTS_RELOAD_FAILED = "kvrelay_tenants_reload_failed"
 
-# The same on every router.
+# The same on every router, but for its own recent refusals.
 ROLE_QUEUED_REQUESTS = "kvrelay_role_queued_requests"
 
 # Labelled by worker.
@@ -31,6 +33,17 @@ RETRACTIONS = "kvrelay_retractions_total"
 EVENT_COLLECTIVES = "kvrelay_event_collectives_total"
 STORE_ERRORS = "kvrelay_store_errors_total"
 STORE_LATENCY = "kvrelay_store_latency_seconds"
+
+# Labelled by tenant, and at /admin/metrics alone.
+TENANT_REQUESTS = "kvrelay_tenant_requests_total"
+TENANT_REFUSED_REQUESTS = "kvrelay_tenant_refused_requests_total"
+TENANT_PROMPT_TOKENS = "kvrelay_tenant_prompt_tokens_total"
+TENANT_CACHED_TOKENS = "kvrelay_tenant_cached_tokens_total"
+TENANT_GENERATION_TOKENS = "kvrelay_tenant_generation_tokens_total"
+TENANT_TIME_TO_FIRST_TOKEN = "kvrelay_tenant_time_to_first_token_seconds"
+TENANT_OPEN_REQUESTS = "kvrelay_tenant_open_requests"
+TENANT_QUEUED_REQUESTS = "kvrelay_tenant_queued_requests"
+TENANT_WEIGHT = "kvrelay_tenant_weight"
 
 OUTCOMES = ("completed", "aborted", "rejected", "failed", "overloaded")
 # Why a request was refused: it would wait too long, the router's queue is full, or its tenant has

@@ -3,12 +3,14 @@
 import dataclasses
 from typing import Any
 
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from router.api.errors import ApiError
 from router.api.json_body import Json, json_object
 from router.dispatch.cluster import Cluster
 from router.http.body import body_chunks
+from router.metrics.tenants import TenantCollector
 from router.workers.controller_client import ControllerClient, controller_away
 from wire import relay_pb2 as pb
 from wire.metrics import TIERS
@@ -23,7 +25,7 @@ _COUNT_BOUNDS = {
 }
 
 
-def admin_routes(cluster: Cluster) -> APIRouter:
+def admin_routes(cluster: Cluster, tenant_metrics: TenantCollector) -> APIRouter:
     """router/http/auth.py guards them, by their prefix."""
     routes = APIRouter(prefix="/admin")
     worker_registry = cluster.worker_registry
@@ -44,6 +46,10 @@ def admin_routes(cluster: Cluster) -> APIRouter:
                 }
             )
         return {"workers": listed}
+
+    @routes.get("/metrics")
+    async def scrape() -> Response:
+        return Response(generate_latest(tenant_metrics), media_type=CONTENT_TYPE_LATEST)
 
     @routes.post("/flush")
     async def flush(request: Request) -> dict[str, Any]:

@@ -36,7 +36,7 @@ class App:
 
     def __init__(self, settings: Settings, tokenizer: Tokenizer, cluster: Cluster) -> None:
         self.tenant_registry = TenantRegistry(settings)
-        metrics, body_reader = RouterMetrics(cluster), BodyReader()
+        metrics, body_reader = RouterMetrics(settings, cluster, self.tenant_registry), BodyReader()
         defaults = sampling_defaults(tokenizer.folder)
         self._endpoints = {
             path: Endpoint(adapter, settings, tokenizer, cluster, metrics, body_reader, defaults)
@@ -107,7 +107,7 @@ def _api(
     app.add_api_route("/dashboard", dashboard)
     app.include_router(docs_routes)
     app.include_router(tokenizing_routes(tokenizer, settings.served_name, cluster, body_reader))
-    app.include_router(admin_routes(cluster))
+    app.include_router(admin_routes(cluster, metrics.tenants))
 
     @app.exception_handler(ApiError)
     async def api_error(request: Request, error: ApiError) -> Response:

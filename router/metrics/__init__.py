@@ -1,1 +1,1 @@
-"""The series at /metrics."""
+"""The series at /metrics and /admin/metrics."""

@@ -1,4 +1,4 @@
-"""The registry behind /metrics, and what each request adds to it and to the log."""
+"""The router's series, and what each request adds to them and to the log."""
 
 import logging
 import time
@@ -6,17 +6,23 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric
 from prometheus_client.core import HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from router.api.errors import ApiError
+from router.admission.refusal import Refusal
+from router.api.errors import ApiError, RefusedError
 from router.api.output import OutputProcessor
 from router.api.usage import TokenUsage, timings_of
 from router.dispatch.cluster import Cluster
+from router.metrics.refusals import RefusalMetrics
+from router.metrics.tenants import TenantCollector
 from router.metrics.workers import WorkerCollector
+from router.tenants.keys import needs_api_key
+from router.tenants.registry import TenantRegistry
 from wire import metrics as names
 from wire.metrics import INTER_TOKEN_LATENCY, OTHER_STAGE
+from wire.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +61,11 @@ class TokenGaps(Collector):
 
 
 class RouterMetrics:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(
+        self, settings: Settings, cluster: Cluster, tenant_registry: TenantRegistry
+    ) -> None:
+        self.logs_tenant = needs_api_key(settings)
+        self.tenants = TenantCollector(cluster, tenant_registry)  # never in the open registry
         self.registry = registry = CollectorRegistry()
         self.requests = Counter(
             names.REQUESTS, "Completion requests, by how they ended", ["outcome"], registry=registry
@@ -94,7 +104,13 @@ class RouterMetrics:
             self.missed_tokens.labels(reason)
         for stage in (*names.WORKER_STAGES, names.OTHER_STAGE):
             self.first_token_stages.labels(stage)
-        registry.register(WorkerCollector(cluster))
+        self.refusals = RefusalMetrics(registry)
+        Gauge(
+            names.TENANTS_RELOAD_FAILED,
+            "1 while the tenants file cannot be loaded, and the old one stays in force",
+            registry=registry,
+        ).set_function(lambda: tenant_registry.reload_failed)
+        registry.register(WorkerCollector(cluster, self.refusals))
 
 
 class RequestMetrics:
@@ -102,6 +118,7 @@ class RequestMetrics:
 
     def __init__(self, metrics: RouterMetrics, log_id: str, tenant_name: str) -> None:
         self._tenant_name = tenant_name
+        self._tenant_usage = metrics.tenants.usage[tenant_name]
         self._metrics = metrics
         self._log_id = log_id
         self._arrived_s = time.monotonic()
@@ -124,6 +141,7 @@ class RequestMetrics:
 
     def _count_first_token(self, choice: OutputProcessor, waited_s: float) -> None:
         self._metrics.time_to_first_token.observe(waited_s)
+        self._tenant_usage.count_first_token(waited_s)
         stages, rest_s = self._metrics.first_token_stages, waited_s
         for stage, reported_s in timings_of(choice).items():
             stage_s = min(reported_s, rest_s)  # another host's clock may run faster
@@ -144,21 +162,49 @@ class RequestMetrics:
     def fail(self, error: ApiError) -> None:
         """Its message and its param may quote the client, so they stay out of the log."""
         outcome = "rejected" if error.status < 500 else "failed"
-        self.end("overloaded" if error.status == 429 else outcome, error.status, error.code)
+        refusal = error.refusal if isinstance(error, RefusedError) else None
+        self.end(
+            "overloaded" if error.status == 429 else outcome, error.status, error.code, refusal
+        )
 
-    def end(self, outcome: str, status: int | None = None, code: str | None = None) -> None:
+    def end(
+        self,
+        outcome: str,
+        status: int | None = None,
+        code: str | None = None,
+        refusal: Refusal | None = None,
+    ) -> None:
         if self._ended:
             return
         self._ended = True
         self._metrics.requests.labels(outcome).inc()
+        self._tenant_usage.requests[outcome] += 1
         fields: dict[str, object] = {"status": status, "code": code}
+        if self._metrics.logs_tenant:
+            fields["tenant"] = self._tenant_name
+        if refusal:
+            self._metrics.refusals.count(refusal)
+            self._tenant_usage.refused_requests[refusal.reason] += 1
+            fields["reason"] = refusal.reason
         if usage := self._usage:
+            cached_tokens = sum(usage.cached_tokens.values())
+            self._count_tenant_tokens(usage, cached_tokens, outcome)
             fields |= {
                 "prompt_tokens": usage.prompt_tokens,
-                "cached_tokens": sum(usage.cached_tokens.values()),
+                "cached_tokens": cached_tokens,
                 "output_tokens": usage.output_tokens,
                 **usage.workers,
                 "recoveries": usage.recoveries,
             }
         fields["duration_ms"] = round(1000 * (time.monotonic() - self._arrived_s))
         logger.info(outcome, extra={"request_id": self._log_id, "fields": fields})
+
+    def _count_tenant_tokens(self, usage: TokenUsage, cached_tokens: int, outcome: str) -> None:
+        """Work is usage even if the client has left, but a prompt that only waited is not."""
+        self._tenant_usage.prompt_tokens += (
+            usage.prompt_tokens
+            if outcome == "completed"
+            else cached_tokens + sum(usage.missed_tokens.values())
+        )
+        self._tenant_usage.cached_tokens += cached_tokens
+        self._tenant_usage.generation_tokens += usage.output_tokens

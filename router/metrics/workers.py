@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from router.dispatch.cluster import Cluster
+from router.metrics.refusals import RefusalMetrics
 from wire import metrics as names
 from wire import relay_pb2 as pb
 from wire.resuming import FULL
@@ -16,7 +17,8 @@ _STORE_BUCKETS = [*map(str, names.STORE_LATENCY_BOUNDS_S), "+Inf"]
 
 
 class WorkerCollector(Collector):
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, refusals: RefusalMetrics) -> None:
+        self._refusals = refusals
         self._cluster = cluster
         self._workers = cluster.worker_registry
 
@@ -100,7 +102,7 @@ class WorkerCollector(Collector):
         for role, queue in names.ROLE_QUEUES.items():
             stats = (conn.stats for conn in self._workers.connections.values() if conn.role == role)
             requests = sum(each.queued_requests.get(queue, 0) for each in stats)
-            queued.add_metric([role], requests)
+            queued.add_metric([role], requests + self._refusals.recent_requests(role))
         return queued
 
     def _pages(self) -> Iterator[Metric]:

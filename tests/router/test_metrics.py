@@ -1,12 +1,16 @@
 import json
+import logging
+import re
 from itertools import pairwise
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from deploy.cli.status import show_status
+from router.admission.refusal import Refusal
+from router.api.errors import RefusedError
 from tests.observing import wait_until
-from tests.router.rig import CHAT, TEXT
+from tests.router.rig import CHAT, TEXT, body_for
 from wire import relay_pb2 as pb
 
 SERIES = {
@@ -15,6 +19,8 @@ SERIES = {
     "generation_tokens_total": 1,
     "cached_tokens_total": 3,
     "missed_tokens_total": 7,
+    "refused_requests_total": 5,
+    "tenants_reload_failed": 1,
     "recoveries_total": 1,
     "time_to_first_token_seconds_count": 1,
     "inter_token_latency_seconds_count": 1,
@@ -147,3 +153,102 @@ def test_pages_are_given_by_component_and_summed(rig, capsys):
 
     rig.kill(rig.decode)
     wait_until(lambda: rig.series("kv_component_pages", worker="decode-0") == [0] * 18)
+
+
+@pytest.fixture
+def tenants_file(tmp_path):
+    file = tmp_path / "tenants.yaml"
+    file.write_text("[{name: search, keys: [of-search], weight: 3}, {name: idle, keys: [of-idle]}]")
+    return file
+
+
+@pytest.fixture
+def shared(make_rig, tenants_file):
+    """A router with two tenants, whose client is `search`."""
+    rig = make_rig(prefill=[], tenants=str(tenants_file), admin_key="of-the-admin")
+    rig.http.headers["authorization"] = "Bearer of-search"
+    return rig
+
+
+def tenant_series(rig):
+    """By tenant, those that are not 0, each named with its other label."""
+    text = rig.http.get("/admin/metrics", headers={"authorization": "Bearer of-the-admin"}).text
+    found = {}
+    for family in text_string_to_metric_families(text):
+        for name, labels, value, *_ in family.samples:
+            own = found.setdefault(labels.pop("tenant"), {})
+            if value and not name.endswith(("_created", "_bucket", "_sum")):
+                own[" ".join([name.removeprefix("kvrelay_tenant_"), *labels.values()])] = value
+    return found
+
+
+def test_a_tenant_is_charged_for_work_that_was_done_and_only_the_admin_sees_it(shared):
+    shared.decode.report = {"device_cached_tokens": 16}
+    shared.post(TEXT, prompt=[5] * 20).raise_for_status()
+    shared.decode.script = None
+    body = json.dumps(body_for(TEXT, prompt=[[6] * 100, [7] * 1000], stream=True)).encode()
+    head = f"Authorization: Bearer of-search\r\nContent-Length: {len(body)}"
+    client = shared.open_socket(TEXT, head, body)
+    shared.decode.next_submit(2)
+    shared.decode.output(shared.decode.submits[1], [8, 9, 10], first=True)
+    wait_until(lambda: shared.metric("inter_token_latency_seconds_count") == 2)
+    waiting = tenant_series(shared)["search"]
+    assert (waiting["open_requests"], waiting["queued_requests"]) == (2, 1)
+
+    client.close()
+    wait_until(lambda: shared.metric("requests_total", outcome="aborted"))
+    assert tenant_series(shared) == {
+        "search": {
+            "requests_total completed": 1,
+            "requests_total aborted": 1,
+            "prompt_tokens_total": 20 + 100,
+            "cached_tokens_total": 16 + 16,
+            "generation_tokens_total": 1 + 3,
+            "time_to_first_token_seconds_count": 2,
+            "weight": 3,
+        },
+        "idle": {"weight": 1},
+    }
+    assert shared.http.get("/admin/metrics").status_code == 401
+    assert not re.search("search|idle|tenant=|kvrelay_tenant_", shared.http.get("/metrics").text)
+
+
+def test_refusals_are_counted_and_logged_and_ask_for_their_roles_workers(
+    shared, monkeypatch, caplog
+):
+    refusals = [Refusal("wait", 1, "", "prefill")] * 2 + [Refusal("tenant_limit", 1, "")]
+
+    def refuse(*_):
+        raise RefusedError(refusals.pop())
+
+    monkeypatch.setattr("router.http.endpoint.tokenize_request", refuse)
+    with caplog.at_level(logging.INFO, "router.metrics.requests"):
+        assert [shared.post(TEXT).status_code for _ in range(3)] == [429] * 3
+    logged = [record.fields for record in caplog.records if record.msg == "overloaded"]
+    assert [(fields["tenant"], fields["reason"]) for fields in logged] == [
+        ("search", reason) for reason in ("tenant_limit", "wait", "wait")
+    ]
+    assert tenant_series(shared)["search"] == {
+        "requests_total overloaded": 3,
+        "refused_requests_total wait": 2,
+        "refused_requests_total tenant_limit": 1,
+        "weight": 3,
+    }
+    assert shared.metric("refused_requests_total", reason="wait", role="prefill") == 2
+    assert shared.metric("refused_requests_total", reason="tenant_limit", role="") == 1
+    assert shared.series("role_queued_requests") == [2, 0]
+    monkeypatch.setattr("router.metrics.refusals._COUNTS_AS_QUEUED_S", 0)
+    assert shared.series("role_queued_requests") == [0, 0]
+
+
+def test_the_series_follow_the_tenants_file(shared, tenants_file):
+    def save(text):
+        tenants_file.write_text(text)
+        for _ in range(2):
+            shared.app.tenant_registry.poll()
+        return shared.metric("tenants_reload_failed")
+
+    shared.post(TEXT).raise_for_status()
+    assert (save("tenants: ["), list(tenant_series(shared))) == (1, ["search", "idle"])
+    assert save("[{name: new, keys: [of-new], weight: 2}]") == 0
+    assert tenant_series(shared) == {"new": {"weight": 2}}

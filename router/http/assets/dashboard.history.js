@@ -6,6 +6,8 @@ const TIERS = ["device", "host", "store"];
 const QUANTILES = { p50: 0.5, p90: 0.9, p99: 0.99 };
 
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
+// Among counts, a bucket's key is its bound, a number.
+const boundS = (le) => (le === "+Inf" ? Infinity : Number(le));
 
 /** Prometheus' text format, as a function from a name to its samples. */
 function parseSeries(text) {
@@ -29,9 +31,8 @@ function readScrape(text) {
   if (!prompt) throw new Error("the reply holds no series of kvrelay");
   const counts = new Map([["prompt", prompt.value]]);
   for (const { tier, value } of series("cached_tokens_total")) counts.set(tier, value);
-  // A bucket's key is its bound, a number.
   for (const { le, value } of series("time_to_first_token_seconds_bucket")) {
-    counts.set(le === "+Inf" ? Infinity : Number(le), value);
+    counts.set(boundS(le), value);
   }
   const workers = new Map();
   for (const { worker, value } of series("worker_up")) {

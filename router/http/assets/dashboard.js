@@ -8,6 +8,7 @@ const QUEUES = "reservation bootstrap waiting loading running in_flight transfer
 
 const timeline = new Timeline();
 const find = (selector) => document.querySelector(selector);
+const tenantPanel = new TenantPanel();
 const clock = (atS) => new Date(atS * 1000).toLocaleTimeString("en-GB");
 const whole = (count) => count.toLocaleString("en");
 const percent = (share) => `${(100 * share).toFixed(1)}%`;
@@ -64,18 +65,19 @@ function queuesCaption({ queues }) {
   return "Stacked, and summed over the workers. A request that two share is in a queue on each.";
 }
 
+function row(tag, [first, ...rest], className) {
+  const cells = rest.map((text) => element(tag, [text]));
+  return element("tr", [element("th", [first]), ...cells], className);
+}
+
 function showWorkers(workers, names) {
-  const row = (tag, [first, ...rest], className) => {
-    const cells = rest.map((text) => element(tag, [text]));
-    return element("tr", [element("th", [first]), ...cells], className);
-  };
   const rows = [...workers].map(([id, { up, queues }]) => {
     const depths = names.map((name) => (queues.has(name) ? whole(queues.get(name)) : ""));
     return row("td", [id, up ? "up" : "not ready", ...depths], up ? "" : "away");
   });
-  find("table").hidden = !rows.length;
-  find("thead").replaceChildren(row("th", ["worker", "state", ...names]));
-  find("tbody").replaceChildren(...rows);
+  find("#queues table").hidden = !rows.length;
+  find("#queues thead").replaceChildren(row("th", ["worker", "state", ...names]));
+  find("#queues tbody").replaceChildren(...rows);
 }
 
 const severalRouters = () => timeline.points.some((point) => point.cameBack);
@@ -134,12 +136,12 @@ function show({ nowS, scrape, failure }) {
   find("#status time").textContent = clock(nowS);
 }
 
-async function fetchScrape() {
+async function fetchScrape(path, read, headers = {}) {
   try {
     const signal = AbortSignal.timeout(1000 * TIMEOUT_S);
-    const reply = await fetch("metrics", { cache: "no-store", signal });
-    if (!reply.ok) throw new Error(`status ${reply.status}`);
-    return { scrape: readScrape(await reply.text()) };
+    const reply = await fetch(path, { cache: "no-store", headers, signal });
+    if (!reply.ok) return { status: reply.status, failure: `status ${reply.status}` };
+    return { scrape: read(await reply.text()) };
   } catch (error) {
     const causes = { TimeoutError: `no answer in ${TIMEOUT_S} s`, TypeError: "no connection" };
     return { failure: causes[error.name] ?? error.message };
@@ -147,7 +149,8 @@ async function fetchScrape() {
 }
 
 async function poll() {
-  const result = { ...(await fetchScrape()), nowS: Date.now() / 1000 };
+  const result = { ...(await fetchScrape("metrics", readScrape)), nowS: Date.now() / 1000 };
+  await tenantPanel.poll(Boolean(result.scrape));
   setTimeout(poll, 1000 * POLL_S);
   timeline.forget(result.nowS);
   if (result.scrape) timeline.add(result.nowS, result.scrape);

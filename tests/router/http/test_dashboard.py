@@ -12,13 +12,15 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from router.metrics.requests import RouterMetrics
+from router.tenants.registry import TenantRegistry
 from tests.cluster.rig import Rig as ClusterRig
 from tests.models import random_prompt
 from tests.observing import PATIENCE_S, wait_until
-from tests.router.rig import TEXT
+from tests.router.rig import MODEL, TEXT
 from wire import relay_pb2 as pb
 from wire.members import ClusterMember
 from wire.metrics import TIERS
+from wire.settings import Settings
 
 # Playwright itself turns off background networking, updates and sync.
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-proxy-server"]
@@ -64,6 +66,11 @@ class Tab:
     def figures(self, panel):
         return dict(zip(self.texts(f"#{panel} dt"), self.texts(f"#{panel} dd"), strict=True))
 
+    def tenants(self):
+        columns, cells = self.texts("#tenants thead th")[1:], iter(self.texts("#tenants td"))
+        names = self.texts("#tenants tbody th")
+        return {name: {column: next(cells) for column in columns} for name in names}
+
     def curves(self, panel):
         """Each curve's unbroken runs of heights, as shares of the y axis."""
         script = """svg => [
@@ -100,7 +107,8 @@ def tab(only_tab):
     only_tab.errors.clear()
     only_tab.urls.clear()
     yield only_tab
-    assert set(only_tab.urls) == {f"{only_tab.base_url}/{end}" for end in ("dashboard", "metrics")}
+    ends = ("dashboard", "metrics", "admin/metrics")
+    assert set(only_tab.urls) == {f"{only_tab.base_url}/{end}" for end in ends}
     assert not only_tab.errors
 
 
@@ -203,7 +211,8 @@ def test_the_figures_are_what_a_client_measured(cluster, tab, background):
 
 def test_quantiles_are_interpolated_within_their_buckets(make_rig, tab, monkeypatch):
     monkeypatch.setattr("router.metrics.requests._FIRST_TOKEN_BUCKETS_S", (0.1, 0.5, 2, 10))
-    metrics = RouterMetrics(make_rig(attach=False).cluster)
+    settings = Settings(MODEL)
+    metrics = RouterMetrics(settings, make_rig(attach=False).cluster, TenantRegistry(settings))
     monkeypatch.setattr("router.http.app.RouterMetrics", lambda *_: metrics)
     tab.open(make_rig(attach=False).http.base_url)
     for wait_s in [0.05] * 2 + [0.3] * 4 + [3] * 3 + [4000]:
@@ -291,6 +300,44 @@ def test_routers_behind_one_address_are_pooled(make_rig, tab, balancer):
     assert tab.text("#notice").startswith("Several routers answer at this address.")
     assert tab.figures("hits")["total"] == "40.0%"
     assert tab.text("#hits p") == "Of 400 prompt tokens in the last 4 s."
+    assert tab.tenants()["default"]["prompt tokens"] == "400"
+
+
+def test_tenants_are_shown_only_once_the_admin_key_is_given(make_rig, tab, tmp_path):
+    file = tmp_path / "tenants.yaml"
+    file.write_text("[{name: search, keys: [of-search], weight: 3}, {name: idle, keys: [of-idle]}]")
+    rig = make_rig(prefill=[], tenants=str(file), admin_key="of-the-admin")
+    rig.http.headers["authorization"] = "Bearer of-search"
+    tab.open(rig.http.base_url)
+    tab.poll()
+    assert tab.text("#tenants p") == "Tenants are shown only with the admin key."
+    assert sum("admin" in url for url in tab.urls) == 1
+
+    def give(key):
+        tab.page.fill("#tenants input", key)
+        tab.page.press("#tenants input", "Enter")
+        tab.poll()
+
+    for wrong_key in ("of-search", "\u201cof-the-admin\u201d"):
+        give(wrong_key)
+        assert (tab.text("#tenants p"), tab.tenants()) == ("That is not the admin key.", {})
+    give(" of-the-admin ")
+    complete(rig, 100, 80)
+    tab.poll()
+    search, idle = tab.tenants().values()
+    assert seconds(search.pop("TTFT p90")) > 0
+    assert {column: figure for column, figure in search.items() if figure != "0"} == {
+        "weight": "3",
+        "completed": "1",
+        "prompt tokens": "100",
+        "cached tokens": "80",
+        "output tokens": "1",
+    }
+    assert (idle["completed"], idle["TTFT p90"]) == ("0", "\N{EN DASH}")
+    assert tab.page.evaluate("document.documentElement.scrollWidth") <= WIDTH_PX
+    tab.poll(after_s=31)
+    assert tab.tenants()["search"]["completed"] == "0"
+    tab.errors[:] = [text for text in tab.errors if "status of 401" not in text]
 
 
 def test_worker_ids_are_text_and_fit_a_narrow_window(make_rig, tab):
@@ -307,13 +354,13 @@ def test_worker_ids_are_text_and_fit_a_narrow_window(make_rig, tab):
     wait_until(lambda: sum(rig.series("queued_requests")) == 10)
     tab.poll()
     assert tab.figures("queues") == {"waiting": "10"}
-    assert tab.texts("tbody th") == ids
-    assert tab.texts("tbody td") == ["up", "1", "up", "2", "up", "3", "up", "4"]
+    assert tab.texts("#queues tbody th") == ids
+    assert tab.texts("#queues td") == ["up", "1", "up", "2", "up", "3", "up", "4"]
 
     rig.kill(workers[0])
     wait_until(lambda: rig.cluster.worker_registry.state(ids[0]) != "ready")
     tab.poll()
-    assert tab.texts("tbody td")[:2] == ["not ready", ""]
+    assert tab.texts("#queues td")[:2] == ["not ready", ""]
     assert tab.page.evaluate("document.documentElement.scrollWidth") <= WIDTH_PX
 
 
