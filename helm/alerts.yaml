@@ -45,17 +45,39 @@ groups:
           description: >-
             One in ten requests to {{ $labels.job }} waits {{ $value | humanizeDuration }} or more.
 
-      # A request that never gets a token never enters the histogram above.
+      # Routers refuse what would be late, so overload shows here while queues and TTFT look well.
+      # More workers would not lift a tenant's own limit, so those refusals count on neither side.
+      - alert: KvrelayNeedsCapacity
+        expr: |
+          sum by (namespace, job, role) (
+            rate(kvrelay_refused_requests_total{reason!="tenant_limit"}[5m])
+          ) / ignoring (role) group_left () (
+              sum by (namespace, job) (rate(kvrelay_requests_total[5m]))
+            - sum by (namespace, job) (rate(kvrelay_refused_requests_total{reason="tenant_limit"}[5m]))
+          ) > 0.01
+        for: 10m
+        labels:
+          severity: warning
+        annotations:
+          summary: Requests are refused for lack of {{ $labels.role }} capacity.
+          description: >-
+            {{ $labels.job }} refuses {{ $value | humanizePercentage }} of its requests. Add
+            {{ $labels.role }} workers.
+
+      # A request that never gets a token never enters the histogram of TTFT. Once its client has
+      # left, a stuck cluster may have nothing but refusals to show.
       - alert: KvrelayNoFirstTokens
         expr: |
-          sum by (namespace, job) (kvrelay_pending_requests) > 0
-          unless sum by (namespace, job) (rate(kvrelay_time_to_first_token_seconds_count[5m])) > 0
+          (
+            sum by (namespace, job) (kvrelay_pending_requests) > 0
+            or sum by (namespace, job) (rate(kvrelay_refused_requests_total{reason!="tenant_limit"}[3m])) > 0
+          ) unless sum by (namespace, job) (rate(kvrelay_time_to_first_token_seconds_count[5m])) > 0
         for: 5m
         labels:
           severity: critical
         annotations:
-          summary: Requests are waiting, and none gets a first token.
-          description: "{{ $value }} requests wait on {{ $labels.job }}."
+          summary: No request gets a first token.
+          description: Every request to {{ $labels.job }} waits or is refused.
 
       # It must last longer than the window, so that one burst raises nothing.
       - alert: KvrelayStoreErrors
@@ -95,3 +117,13 @@ groups:
         annotations:
           summary: No decode worker is ready.
           description: No router of {{ $labels.job }} has a decode worker, so nothing is answered.
+
+      - alert: KvrelayTenantsReloadFailed
+        expr: max by (namespace, job) (kvrelay_tenants_reload_failed) == 1
+        for: 2m
+        labels:
+          severity: warning
+        annotations:
+          summary: The tenants file cannot be loaded.
+          description: >-
+            A router of {{ $labels.job }} keeps its old tenants and keys, and a new one would not start.

@@ -1,6 +1,7 @@
-"""A real Prometheus with the shipped config, apart from its targets and its intervals."""
+"""A real Prometheus with the shipped config and the manual's, but for targets and intervals."""
 
 import contextlib
+import re
 import subprocess
 import time
 
@@ -32,12 +33,12 @@ class Prometheus:
 
     def moment(self, condition="up"):
         """A time at which `condition` holds for every target, and whose samples are all in."""
-        moments = []
+        moments = []  # each target is scraped at two paths
 
         def found():
             time.sleep(INTERVAL_MS / 4000)  # asking more often would only slow the scrapes
             moments[:] = [at for _, at in self.query("min(timestamp(up))")]
-            query = f"count(up == 1 and on (instance) ({condition})) == {len(self._targets)}"
+            query = f"count(up == 1 and on (instance) ({condition})) == {2 * len(self._targets)}"
             return moments and self.query(query, moments[0])
 
         wait_until(found)
@@ -48,7 +49,12 @@ class Prometheus:
 def running_prometheus(folder, targets):
     config = yaml.safe_load((ROOT / "deploy/prometheus.yml").read_text())
     config["global"] |= {"scrape_interval": f"{INTERVAL_MS}ms", "evaluation_interval": "2s"}
-    config["scrape_configs"][0]["static_configs"][0]["targets"] = targets
+    manual = (ROOT / "docs/monitoring.md").read_text()
+    [tenants_job] = yaml.safe_load(re.search(r"```yaml\n(- job_name.*?)```", manual, re.S)[1])
+    del tenants_job["authorization"]
+    config["scrape_configs"].append(tenants_job)
+    for job in config["scrape_configs"]:
+        job["static_configs"][0]["targets"] = targets
     (folder / "helm").symlink_to(ROOT / "helm")
     (folder / "deploy").mkdir()
     (folder / "deploy/prometheus.yml").write_text(yaml.safe_dump(config))

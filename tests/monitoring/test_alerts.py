@@ -81,8 +81,33 @@ def test_ttft_over_target(check):
     check("KvrelayTTFTOverTarget", inputs, {5: [], 12: ["slow"], 20: ["slow"]})
 
 
+def test_needs_capacity_names_the_role(tmp_path):
+    def cluster(job, refused, reason="wait", role="prefill", routers="ab"):
+        labels = {"job": job, "reason": reason, "role": role}
+        return series("refused_requests_total", refused, routers, **labels)
+
+    inputs = [
+        *cluster("long-prompts", "0+300x20", routers="a"),
+        *cluster("long-prompts", "0x20", role="decode"),
+        *cluster("full-queue", "0+20x20", "queue_full", "decode"),
+        *cluster("one-burst", "0 900x19"),
+        *cluster("rarely", "0+5x20"),
+        *cluster("own-limit", "0+900x20", "tenant_limit", ""),
+        *cluster("hidden-by-a-flood", "0+900x20", "tenant_limit", ""),
+        *cluster("hidden-by-a-flood", "0+5x20"),
+    ]
+    for job in ("long-prompts", "full-queue", "one-burst", "rarely"):
+        inputs += cluster(job, "0x20", "tenant_limit", "")
+    for job in {re.search('job="(.+?)"', each["series"])[1] for each in inputs}:
+        inputs += series("requests_total", "0+1000x20", job=job)
+    query = 'sum by (job, role) (ALERTS{alertname="KvrelayNeedsCapacity", alertstate="firing"})'
+    short = {"long-prompts": "prefill", "full-queue": "decode", "hidden-by-a-flood": "prefill"}
+    firing = [({"job": job, "role": role}, 1) for job, role in short.items()]
+    run_unit_test(tmp_path, inputs, [expect(query, 9), expect(query, 13, *firing)], [RULES])
+
+
 def test_no_first_tokens(check):
-    count = "time_to_first_token_seconds_count"
+    count, refused = "time_to_first_token_seconds_count", "refused_requests_total"
     inputs = [
         *series("pending_requests", "3x20", job="stuck"),
         *series(count, "0+9x5 45x14", job="stuck"),
@@ -91,8 +116,11 @@ def test_no_first_tokens(check):
         *series(count, "0+1x20", ["b"], job="slow"),
         *series("pending_requests", "0x19 1", job="first-request-after-idling"),
         *series(count, "7x20", job="first-request-after-idling"),
+        *series(refused, "0x9 1+1x10", job="refuses-all", reason="wait"),
+        *series(refused, "0x13 1x6", job="refused-one", reason="wait"),
+        *series(refused, "0+1x20", job="own-limit", reason="tenant_limit"),
     ]
-    check("KvrelayNoFirstTokens", inputs, {12: [], 20: ["stuck"]})
+    check("KvrelayNoFirstTokens", inputs, {12: [], 20: ["stuck", "refuses-all"]})
 
 
 def test_store_errors(check):
@@ -148,3 +176,12 @@ def test_no_decode_worker(check):
         inputs += series("worker_info", "1x10", job=job, worker="y", role="prefill")
         inputs += series("worker_up", "1x10", job=job, worker="y")
     check("KvrelayNoDecodeWorker", inputs, {4: [], 7: ["lost", "pod-gone"]})
+
+
+def test_tenants_reload_failed(check):
+    inputs = [
+        *series("tenants_reload_failed", "0x10", "a", job="broken-on-one"),
+        *series("tenants_reload_failed", "0x4 1x5", "b", job="broken-on-one"),
+        *series("tenants_reload_failed", "0x6 1 0x2", job="mended-at-once"),
+    ]
+    check("KvrelayTenantsReloadFailed", inputs, {4: [], 7: ["broken-on-one"]})

@@ -63,8 +63,9 @@ class Run:
         routers[0].flush()
         for router in routers:
             router.assert_drained()
-        prometheus.moment(f"timestamp(up) > {time.time()}")
-        self.end = prometheus.moment(f"sum_over_time(up[{WINDOW}]) >= {LEAST_SCRAPES}")
+        prometheus.moment(f"min by (instance) (timestamp(up)) > {time.time()}")
+        scrapes = f"min by (instance) (sum_over_time(up[{WINDOW}]))"
+        self.end = prometheus.moment(f"{scrapes} >= {LEAST_SCRAPES}")
         self.replies = [each.reply for each in self.seen]
         self.ttfts_s = [each.first_token_s - each.sent_s for each in self.seen]
 
@@ -139,7 +140,8 @@ def about(expected):
 
 
 def test_promtool_accepts_the_metrics(run):
-    promtool("check", "metrics", stdin=run.routers[0].http.get("/metrics").text)
+    for path in ("/metrics", "/admin/metrics"):
+        promtool("check", "metrics", stdin=run.routers[0].http.get(path).text)
 
 
 def test_every_panel_has_data_and_labels_for_its_legend(run):
@@ -212,6 +214,12 @@ def test_requests_add_up_over_routers(run):
     assert run.total("Prompt tokens a second", "all") == about({"": requests * PROMPT_TOKENS})
     assert run.panel("Awaiting a first token", at=run.peak) == {"": QUEUED}
     assert run.panel("Open requests", at=run.peak)["decode-0"] == QUEUED
+
+
+def test_a_tenants_figures_add_up_over_routers(run):
+    computed_tokens = sum(reply.usage.total_tokens - reply.cached_tokens for reply in run.replies)
+    assert run.total("Tokens a second by tenant") == about({"default": computed_tokens})
+    assert run.panel("Queued requests by tenant", at=run.peak) == {"default": QUEUED}
 
 
 def test_queues_are_counted_once(run):
