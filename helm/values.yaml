@@ -30,19 +30,26 @@ image:
   # Names of Secrets.
   pullSecrets: []
 
-# `name` is that of a Secret of your own. Without one, all but hubToken are made once, in the cluster.
+# `name` is that of a Secret of your own. Without one, apiKey, adminKey and internal are made once,
+# in the cluster.
 secrets:
   hubToken: {name: "", key: token}
   apiKey:
     name: ""
     # Holds one key, or several with commas between them.
     key: api-key
-    # With false and no `name`, /v1 is open. Default: true, but an upgrade that would give running
-    # routers the generated key stops and asks.
+    # With false, no `name` and no tenants, /v1 is open. Default: true, but an upgrade that would
+    # give running routers the generated key stops and asks.
     generate: null
   adminKey: {name: "", key: admin-key}
   # With the keys ray-token and cluster-secret.
   internal: {name: ""}
+  # Holds a whole tenants file, in place of `tenants` below.
+  tenants: {name: "", key: tenants.yaml}
+
+# The entries of a tenants file, like {name: search, keys: [KEY], weight: 2}. Routers reload them
+# without a restart. Helm keeps values in its history, so prefer secrets.tenants for real keys.
+tenants: []
 
 # Flags of `kvrelay serve` for workers and routers, like {max-model-len: 8192}. See
 # docs/configuration.md. A role's own `settings` win over these.
@@ -233,6 +240,8 @@ monitoring:
   serviceMonitor:
     enabled: false
     interval: 15s
+    # Also scrapes the series by tenant, for which Prometheus gets the admin key.
+    tenants: true
     labels: {}
   prometheusRule:
     enabled: false

@@ -116,4 +116,15 @@ imagePullSecrets:
 - {name: models, mountPath: /models, readOnly: true, source: {{ toJson . }}}
 {{- end }}
 {{- end }}
+{{- $tenants := include "kvrelay.tenantsFile" $ | fromJson }}
+{{- if and (eq $component "router") $tenants.name }}
+{{- /* The kubelet updates no subPath. The file has no checksum either, since routers reload it. */}}
+- name: tenants
+  mountPath: /etc/tenants
+  readOnly: true
+  source:
+    secret:
+      secretName: {{ quote $tenants.name }}
+      items: [{key: {{ quote $tenants.key }}, path: tenants.yaml}]
+{{- end }}
 {{- end }}

@@ -24,7 +24,7 @@
 {{/* Who reads which of the `settings`, as deploy/config/scopes.py has it. Workers alone read the rest. */}}
 {{- define "kvrelay.readers" -}}
 router: [disaggregation, route-policy, route-max-imbalance, max-queued-requests, request-timeout,
-  restart-wait, allowed-origins]
+  restart-wait, allowed-origins, ttft-target]
 prefill: [prefill-cache-tokens]
 decode: [decode-cache-tokens]
 each: [worker-timeout, drain-delay, drain-timeout, log-level]
@@ -57,6 +57,9 @@ only another role reads, so that a change there restarts nothing here.
   {{- with $.Values.model.servedName }}{{ $_ := set $settings "served-model-name" . }}{{ end }}
   {{- if $.Values.model.chatTemplate }}
     {{- $_ := set $settings "chat-template" "/etc/kvrelay/chat-template.jinja" }}
+  {{- end }}
+  {{- if (include "kvrelay.tenantsFile" $ | fromJson).name }}
+    {{- $_ := set $settings "tenants" "/etc/tenants/tenants.yaml" }}
   {{- end }}
 {{- else }}
   {{- /* A worker outlasts the routers' delay, in which they still send it requests. */}}

@@ -81,9 +81,29 @@
   {{- end }}
 {{- end }}
 
+{{- if and $values.tenants (dig "tenants" "name" "" $values.secrets) }}
+  {{- fail "tenants and secrets.tenants.name are both set: routers read one tenants file" }}
+{{- end }}
+{{- /* Routers would keep their old file, so the upgrade would succeed and change nothing. */}}
+{{- $names := dict }}
+{{- $owners := dict }}
+{{- range $tenant := $values.tenants }}
+  {{- if hasKey $names .name }}{{ fail (printf "tenants has two entries named %q" .name) }}{{ end }}
+  {{- $_ := set $names .name true }}
+  {{- range .keys }}
+    {{- /* Not in the schema, whose message would quote the key. */}}
+    {{- if or (not (regexMatch "^[!-~]+$" .)) (contains "," .) }}
+      {{- fail (printf "a key of the tenant %q must be printable ASCII, with no space or comma" $tenant.name) }}
+    {{- else if hasKey $owners . }}
+      {{- fail (printf "a key of the tenant %q is already a key of %q" $tenant.name (get $owners .)) }}
+    {{- end }}
+    {{- $_ := set $owners . $tenant.name }}
+  {{- end }}
+{{- end }}
+
 {{- if $values.ingress.enabled }}
-  {{- if not $apiKey.name }}
-    {{- fail "ingress.enabled needs secrets.apiKey.name or secrets.apiKey.generate=true: without a key, the model would be open to all" }}
+  {{- if not (or $apiKey.name (include "kvrelay.tenantsFile" . | fromJson).name) }}
+    {{- fail "ingress.enabled needs secrets.apiKey.name, secrets.apiKey.generate=true or tenants: without a key, the model would be open to all" }}
   {{- else if and $values.ingress.tlsSecret (not $values.ingress.host) }}
     {{- fail "ingress.tlsSecret needs ingress.host" }}
   {{- end }}

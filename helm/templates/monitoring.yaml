@@ -34,6 +34,17 @@ spec:
     - port: http
       path: /metrics
       interval: {{ $monitoring.serviceMonitor.interval }}
+    {{- if ne (toJson $monitoring.serviceMonitor.tenants) "false" }}
+    {{- /* Apart, so that alerts and autoscalers outlast a key that routers do not have yet. */}}
+    - port: http
+      path: /admin/metrics
+      interval: {{ $monitoring.serviceMonitor.interval }}
+      authorization:
+        credentials: {{ include "kvrelay.adminKey" . }}
+      {{- /* Or both scrapes would write the same `up`. */}}
+      relabelings:
+        - {action: replace, targetLabel: endpoint, replacement: admin}
+    {{- end }}
 {{- end }}
 
 {{- if $monitoring.prometheusRule.enabled }}

@@ -6,7 +6,8 @@
 {{- $key := include "kvrelay.apiKey" . | fromJson }}
 {{- if $key.name }}
   {{- $_ := set $env "KEYS" (dict "secretKeyRef" $key) }}
-{{- end -}}
+{{- end }}
+{{- $hasOnlyTenants := and (not $key.name) (include "kvrelay.tenantsFile" . | fromJson).name -}}
 apiVersion: v1
 kind: Pod
 metadata:
@@ -19,6 +20,15 @@ spec:
   containers:
     - name: test
       {{- include "kvrelay.image" . | nindent 6 }}
+      {{- if $hasOnlyTenants }}
+      {{- /* A completion would need a tenant's key, and would count against that tenant. */}}
+      command:
+        - sh
+        - -c
+        - |
+          curl --silent --show-error --fail-with-body --noproxy '*' --max-time 240 \
+            --retry 3 --retry-connrefused "$URL/ready"
+      {{- else }}
       {{- /* `read` trims the first key as the router does, and the pipe keeps it out of ps. */}}
       command:
         - sh
@@ -28,6 +38,7 @@ spec:
             curl --silent --show-error --fail-with-body --noproxy '*' --max-time 240 \
               --retry 3 --retry-connrefused --header @- --header 'Content-Type: application/json' \
               --data-raw "$BODY" "$URL/v1/completions"
+      {{- end }}
       env:
         {{- include "kvrelay.envList" $env | trim | nindent 8 }}
       resources:

@@ -29,6 +29,7 @@ model:
   volume: {nfs: {server: files, path: /models}}
 image: {repository: "registry:5000/kvrelay", tag: "1.10", pullSecrets: ["123"]}
 secrets: {hubToken: {name: hub}, apiKey: {name: "456"}, adminKey: {name: keys, key: "7"}}
+tenants: [{name: a, keys: [b]}]
 prefill: {autoscaling: {enabled: true, queuedPerWorker: 0.5}, shmSize: 2000000000}
 decode:
   autoscaling: {enabled: true, behavior: {scaleDown: {stabilizationWindowSeconds: 600}}}

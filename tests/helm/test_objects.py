@@ -15,6 +15,7 @@ COMPONENTS = WORKERS | {"head", "controller", "router", "store-master", "storage
 EVERYTHING = [
     "model.name=org/model",
     "secrets.hubToken.name=hub,secrets.apiKey.name=api,secrets.adminKey.name=admin",
+    "tenants[0].name=search,tenants[0].keys[0]=of-search",
     "ingress.enabled=true,prefill.autoscaling.enabled=true",
     "monitoring.serviceMonitor.enabled=true,monitoring.prometheusRule.enabled=true",
 ]
@@ -114,6 +115,36 @@ def test_each_secret_goes_only_where_it_is_needed(objects):
         assert template["spec"]["enableServiceLinks"] is False
 
 
+def test_tenants_keys_are_in_one_secret_that_routers_alone_mount_whole(objects):
+    assert "of-search" not in json.dumps(objects)
+    [name] = of_kind(objects, "Secret")
+    templates = pod_templates(objects)
+    assert {part for part in templates if name in json.dumps(templates[part])} == {"router"}
+    assert "subPath" not in json.dumps(templates["router"])
+
+
+def test_ones_own_tenants_file_can_take_the_api_keys_place():
+    values = "secrets.tenants.name=mine,secrets.tenants.key=teams,secrets.apiKey.generate=false"
+    monitor = "monitoring.serviceMonitor.enabled=true,monitoring.serviceMonitor.tenants=false"
+    objects = render("--set", f"model.name=org/model,ingress.enabled=true,{values},{monitor}")
+    assert not of_kind(objects, "Secret")
+    templates = pod_templates(objects)
+    source = {"secretName": "mine", "items": [{"key": "teams", "path": "tenants.yaml"}]}
+    assert {"name": "tenants", "secret": source} in templates["router"]["spec"]["volumes"]
+    assert container(templates["test"])["command"][-1].endswith('"$URL/ready"\n')
+    assert "admin" not in json.dumps(of_kind(objects, "ServiceMonitor"))
+
+
+def test_prometheus_shows_the_routers_admin_key_for_the_tenants_series_alone(objects):
+    (monitor,) = of_kind(objects, "ServiceMonitor").values()
+    keyless, keyed = monitor["spec"]["endpoints"]
+    assert (keyless["path"], keyed["path"]) == ("/metrics", "/admin/metrics")
+    assert "authorization" not in keyless
+    source = {"secretKeyRef": keyed["authorization"]["credentials"]}
+    variables = container(pod_templates(objects)["router"])["env"]
+    assert {"name": "KVRELAY_ADMIN_KEY", "valueFrom": source} in variables
+
+
 def test_rendering_twice_gives_the_same_and_no_secret():
     objects = render("--set", "model.name=org/model")
     assert objects == render("--set", "model.name=org/model")
@@ -141,6 +172,7 @@ def test_only_the_api_key_can_be_declined():
     [
         ("prefill.replicas=0,decode.replicas=3,router.replicas=3,store.storage.replicas=3", set()),
         ("settings.route-policy=round-robin,model.servedName=a", {"router", "test"}),
+        ("tenants[0].weight=2,tenants[1].name=new,tenants[1].keys[0]=of-new", set()),
         ("decode.settings.chunk-tokens=64,settings.decode-cache-tokens=4096", {"decode"}),
         ("model.name=org/other", WORKERS | {"router", "test"}),
     ],

@@ -13,6 +13,8 @@ from openai import DEFAULT_TIMEOUT
 
 from deploy.config.loader import FIELDS, load_settings
 from deploy.config.scopes import NODE, ROUTER
+from router.tenants.file import read_tenants
+from router.tenants.tenant import Tenant
 from tests.helm.rendering import CHART, Refused, of_kind, pod_templates, render, render_values
 from wire.members import cohort_of
 
@@ -23,7 +25,7 @@ THE_CHARTS_OWN = {
     *("model", "served_model_name", "host", "port", "api_key", "admin_key", "cluster_secret"),
     *("controller_address", "ray_address", "prefill", "decode", "prefill_tp", "decode_tp"),
     *("store", "store_path", "store_size", "store_address", "store_metadata_ttl"),
-    *("transport", "log_format", "model_version", "chat_template", "revision"),
+    *("transport", "log_format", "model_version", "chat_template", "revision", "tenants"),
 }
 SCHEMA = json.loads((CHART / "values.schema.json").read_text())
 ALLOWED = SCHEMA["definitions"]["settings"]["properties"]
@@ -31,6 +33,10 @@ ALLOWED = SCHEMA["definitions"]["settings"]["properties"]
 
 def config_of(objects, role):
     return of_kind(objects, "ConfigMap")[f"kvrelay-{role}"]["data"][f"{role}.yaml"]
+
+
+def tenant(index, name, key):
+    return f"tenants[{index}].name={name},tenants[{index}].keys[0]={key}"
 
 
 @pytest.fixture
@@ -136,6 +142,27 @@ def test_a_chat_template_reaches_the_routers_unchanged_and_rolls_only_them(setti
     assert [component for component in before if before[component] != after[component]] == [
         "router"
     ]
+
+
+def test_routers_read_the_tenants_as_they_were_given(settings_of, tmp_path):
+    limits = {"max_concurrent_requests": 8, "max_queued_requests": 4, "tokens_per_minute": 10**7}
+    keys = ("0123", "null", "#a:'\"{{")
+    entry = {"name": "no", "keys": keys, "cache_secret": "1.10", **limits}
+    objects = render_values(MODEL | {"tenants": [entry]}, "--set", "tenants[0].weight=0.5")
+
+    router = pod_templates(objects)["router"]["spec"]
+    [volume] = [each for each in router["volumes"] if "secret" in each]
+    [item] = volume["secret"]["items"]
+    mounts = {each["name"]: each["mountPath"] for each in router["containers"][0]["volumeMounts"]}
+    assert settings_of(objects, "router").tenants == f"{mounts[volume['name']]}/{item['path']}"
+    data = of_kind(objects, "Secret")[volume["secret"]["secretName"]]["data"]
+    (tmp_path / "tenants.yaml").write_bytes(base64.b64decode(data[item["key"]]))
+    [read] = read_tenants(tmp_path / "tenants.yaml")
+    assert (read.tenant, read.keys, read.cache_secret) == (
+        Tenant("no", 0.5, **limits),
+        keys,
+        "1.10",
+    )
 
 
 def test_a_roles_own_values_win_and_a_pod_has_time_to_drain(settings_of):
@@ -273,6 +300,9 @@ def test_the_schema_names_every_bad_value():
         "store.externalMaster=master": "/store/externalMaster",
         "store.storage.size=8G": "/store/storage/size",
         "secrets.apiKey=sk-1": "/secrets/apiKey",
+        "settings.tenants=/a": "'tenants'",
+        "tenants[0].wieght=2": "'wieght'",
+        "tenants[0].weight=0": "/tenants/0/weight",
         "settings.worker-timeout=0.5": "/settings/worker-timeout",
         "networkPolicy.routerFrom[0].namespaceSelector.matchLabel.a=b": "'matchLabel'",
         "podSecurityContext.runAsUsr=5": "runAsUsr",
@@ -319,6 +349,10 @@ def test_the_schema_leaves_no_group_of_values_open_to_a_misspelling():
         ("hostNetwork=true", "set networkPolicy.requireIsolation=false"),
         ("ingress.enabled=true,secrets.apiKey.generate=false", "needs secrets.apiKey.name"),
         ("ingress.enabled=true,secrets.apiKey.name=a,ingress.tlsSecret=b", "needs ingress.host"),
+        (f"{tenant(0, 'a', 'k')},secrets.tenants.name=b", "routers read one tenants file"),
+        (f"{tenant(0, 'a', 'k')},{tenant(1, 'a', 'l')}", 'two entries named "a"'),
+        (f"{tenant(0, 'a', 'k')},{tenant(1, 'b', 'k')}", '"b" is already a key of "a"'),
+        (tenant(0, "a", "k l"), 'a key of the tenant "a" must be'),
     ],
 )
 def test_values_that_cannot_work_are_refused_by_name(values, message):
