@@ -11,7 +11,7 @@ _LEAST_READ_PAGES = 4
 _DECAY = 0.75
 
 
-class _MeasuredRate:
+class MeasuredRate:
     """Seconds a page, over recent samples weighted by their size.
 
     A small sample is mostly overhead, so it also makes earlier ones fade by less.
@@ -36,16 +36,16 @@ class _MeasuredRate:
 
 class Rates:
     def __init__(self) -> None:
-        self.compute = _MeasuredRate()
-        self.load = _MeasuredRate()
-        self.transfer = _MeasuredRate()
-        self.store = _MeasuredRate()
+        self.compute = MeasuredRate()
+        self.load = MeasuredRate()
+        self.transfer = MeasuredRate()
+        self.store = MeasuredRate()
         self._read_s = 0.0
 
     def note_read(self, pages: int, elapsed_s: float, now_s: float) -> None:
         if pages >= _LEAST_READ_PAGES:
             if now_s - self._read_s > STORE_MEMORY_S:
-                self.store = _MeasuredRate()
+                self.store = MeasuredRate()
             self.store.add(pages, elapsed_s)
             self._read_s = now_s
 
