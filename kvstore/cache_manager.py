@@ -11,7 +11,8 @@ Where a page is evicted:
     store    storage/file/eviction.py, for both. Mooncake's master evicts for itself.
 
 `Evictor` (radix/eviction.py) chooses the pages in the first column, and `HybridPool`
-(radix/hybrid_pool.py) those in the second.
+(radix/hybrid_pool.py) those in the second. Both ask `PoolShares` (radix/shares.py) which tenant
+is to lose one.
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -25,6 +26,7 @@ from kvstore.radix.hybrid import HybridComponent, RecurrentStateComponent, Slidi
 from kvstore.radix.node import DEVICE, HOST
 from kvstore.radix.queued_prefixes import QueuedPrefixes
 from kvstore.radix.reuse import ReusePredictor
+from kvstore.radix.tenants import CacheTenant
 from kvstore.radix.tree import RadixTree
 from kvstore.request_state import AllocationResult, Hits, RequestCacheState
 from kvstore.tiering.inflight import InflightOps
@@ -73,6 +75,7 @@ class CacheManager:
             eviction_policy,
             [HYBRID[each.name](each) for each in sizes.hybrid],
             sizes.checkpoint_pages,
+            sizes.kept_host_pages,
         )
         self.device_pages = sizes.device_pages
         # If not, `begin_step` and `add_checkpoints` have no effect, and callers may skip them.
@@ -117,12 +120,13 @@ class CacheManager:
 
     def enqueue(self, cache_state: RequestCacheState, keys: Sequence[PageKey]) -> None:
         """Marks the prefix that the request will reuse, unless it is queued already."""
+        self._tenant(cache_state)
         if cache_state.queued_prefix is None:
             cache_state.queued_prefix = self.queued_prefixes.add(keys)
 
     def prefetch(self, cache_state: RequestCacheState, keys: Sequence[PageKey]) -> None:
         if self._has_store and cache_state.prefetch is None:
-            cache_state.prefetch = self._prefetcher.begin(keys)
+            cache_state.prefetch = self._prefetcher.begin(keys, self._tenant(cache_state))
 
     def skip_store(self, cache_state: RequestCacheState) -> None:
         if cache_state.prefetch is not None:
@@ -157,7 +161,7 @@ class CacheManager:
     ) -> AllocationResult | None:
         """Room on the device for a whole request, with as much of `keys` as either tier has."""
         tree = self.tree
-        allocation = tree.allocate(keys, resumes=resumes)
+        allocation = tree.allocate(keys, self._tenant(cache_state), resumes=resumes)
         hit_keys = keys[: allocation.hit_pages]
         resumed_keys = hit_keys if resumes else ()
         path = tree.structure.walk(allocation.last_node, hit_keys)
@@ -286,6 +290,7 @@ class CacheManager:
 
     def take_orders(self, now_s: float) -> list[Order]:
         """Start them in order, once no step that the scheduler has recorded is running."""
+        self.tree.set_time(now_s)
         prefetcher, store_writer = self._prefetcher, self._store_writer
         self._orders += prefetcher.take(
             now_s, stalled_writes=bool(store_writer.inflight.stalled_ops)
@@ -360,6 +365,12 @@ class CacheManager:
     def check(self) -> None:
         self.tree.check(*self._prefetcher.filling_pages())
         self.queued_prefixes.check()
+
+    def _tenant(self, cache_state: RequestCacheState) -> CacheTenant:
+        """Only a request's arrival sets the weight, since a later one may have changed it."""
+        if cache_state.cache_tenant is None:
+            cache_state.cache_tenant = self.tree.tenants.update(cache_state.tenant)
+        return cache_state.cache_tenant
 
     def _load(
         self, allocation: KVAllocation, host_lock: HostLock, keys: Sequence[PageKey]

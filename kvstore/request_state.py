@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from kvstore.radix.allocation import HostLock, KVAllocation
 from kvstore.radix.node import QueuedPrefix
+from kvstore.radix.tenants import CacheTenant
 from kvstore.tiering.ops import LoadBack
 from kvstore.tiering.prefetcher import Prefetch
 from wire.reports import PotentialHitTokens
@@ -14,6 +15,7 @@ from wire.tenants import DEFAULT_SHARE, TenantShare
 @dataclass(eq=False, slots=True)
 class RequestCacheState:
     tenant: TenantShare = DEFAULT_SHARE
+    cache_tenant: CacheTenant | None = None  # from when the cache first sees the request
     queued_prefix: QueuedPrefix | None = None  # while it is queued
     prefetch: Prefetch | None = None
     keep_s: dict[str, float] = field(default_factory=dict)  # by tier, from its first admission

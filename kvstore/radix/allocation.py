@@ -6,6 +6,7 @@ from kvstore.radix.checkpoints import Checkpoints
 from kvstore.radix.hybrid import HybridAllocation
 from kvstore.radix.hybrid_pool import HybridSlot
 from kvstore.radix.node import TreeNode
+from kvstore.radix.tenants import CacheTenant
 
 
 @dataclass(eq=False, slots=True)
@@ -15,6 +16,7 @@ class KVAllocation:
     Its full-attention pages are a locked path of the tree down to `last_node`, then private ones.
     """
 
+    tenant: CacheTenant
     last_node: TreeNode
     hit_pages: int  # where it resumes, once what only host memory had has been loaded
     checkpoints: Checkpoints

@@ -1,7 +1,7 @@
 """The order in which a tier evicts its full-attention pages.
 
 `RadixTree.evict_device` and `RadixTree.evict_host` do the evicting. Pages of sliding-window and
-recurrent state have their own order, in hybrid_pool.py.
+recurrent state have their own order, in hybrid_pool.py. shares.py chooses between tenants.
 """
 
 import heapq
@@ -13,6 +13,8 @@ from itertools import count
 from operator import attrgetter
 
 from kvstore.radix.node import TreeNode
+from kvstore.radix.shares import HostClaim, PoolShares
+from kvstore.radix.tenants import CacheTenant
 from wire.settings import EvictionPolicy
 
 
@@ -40,24 +42,30 @@ _POLICY_KEYS: dict[EvictionPolicy, Callable[[_NodeUsage], _PolicyKey]] = {
 
 
 class Evictor:
-    """Orders a tier's evictable nodes: idle ones by the policy, then queued prefixes by urgency.
+    """Orders each tenant's nodes: idle ones by the policy, then queued prefixes by urgency.
 
     A node goes only after its evictable children. Ranks are read only in `next_to_evict`, so
     raising one costs nothing; whoever lowers one calls `rerank`.
     """
 
     def __init__(
-        self, policy: EvictionPolicy, urgency: Callable[[TreeNode], float] = attrgetter("urgency")
+        self,
+        total_pages: int,
+        policy: EvictionPolicy,
+        urgency: Callable[[TreeNode], float] = attrgetter("urgency"),
     ) -> None:
-        self.urgency = urgency
+        self._urgency = urgency
         self._policy_key = _POLICY_KEYS[policy]
         self._usages: defaultdict[TreeNode, _NodeUsage] = defaultdict(_NodeUsage)
         self._ticks = count(1)
         self._now_s = self._keep_s = 0.0  # of the last use
         self._entries: dict[TreeNode, int] = {}  # each evictable node's valid heap entry, or 0
         self._evictable_children: Counter[TreeNode | None] = Counter()
-        self._heap: list[tuple[_Rank, int, TreeNode]] = []
+        self._heaps: defaultdict[CacheTenant, list[tuple[_Rank, int, TreeNode]]] = defaultdict(list)
         self._changed: dict[TreeNode, None] = {}
+        self.shares = PoolShares(
+            total_pages, self._first, self._rank, lambda tenant: self._heaps.pop(tenant, None)
+        )
 
     # ---- How nodes are used
 
@@ -103,6 +111,12 @@ class Evictor:
             if node.parent is not None:
                 self.rerank(node.parent)
 
+    def moved(self, node: TreeNode) -> None:
+        """The node has another tenant."""
+        if node in self._entries:
+            self._entries[node] = 0
+            self._changed[node] = None
+
     def split(self, upper: TreeNode, lower: TreeNode) -> None:
         self._usages[upper] = replace(self._usages[lower])
         if lower in self._entries:
@@ -113,38 +127,52 @@ class Evictor:
         """The tree has dropped the node."""
         self._usages.pop(node, None)
 
-    def next_to_evict(self) -> TreeNode:
-        """There must be an evictable node."""
-        if len(self._heap) > 2 * len(self._entries):
-            self._heap, self._changed = [], dict.fromkeys(self._entries)
+    def next_to_evict(self, pages: int, claim: HostClaim | None = None) -> tuple[TreeNode, int]:
+        """As `PoolShares.next_to_evict`."""
         for node in self._changed:
             if node not in self._evictable_children:
                 self._push(node)
+                self.shares.rerank(node.tenant)
         self._changed.clear()
-        while True:
-            rank, entry, node = self._heap[0]
-            valid = self._entries.get(node) == entry and node not in self._evictable_children
-            if valid and rank == self._rank(node):
-                return node
-            heapq.heappop(self._heap)
-            if valid:
-                self._push(node)
+        return self.shares.next_to_evict(pages, claim)
 
     def check(self, nodes: set[TreeNode], evictable: set[TreeNode]) -> None:
         assert self._usages.keys() <= nodes
         assert self._entries.keys() == evictable
         assert dict(self._evictable_children) == dict(Counter(node.parent for node in evictable))
-        ranks = {node: rank for rank, entry, node in self._heap if self._entries.get(node) == entry}
+        assert self._heaps.keys() <= self.shares.pages.keys()
+        ranks = {
+            (tenant, node): rank
+            for tenant, heap in self._heaps.items()
+            for rank, entry, node in heap
+            if self._entries.get(node) == entry
+        }
         for node in evictable - self._evictable_children.keys() - self._changed.keys():
-            assert ranks[node] <= self._rank(node)
+            assert ranks[node.tenant, node] <= self._rank(node)
 
     def _renew(self, usage: _NodeUsage) -> None:
         usage.used_tick = next(self._ticks)
         usage.kept_until_s = max(usage.kept_until_s, self._now_s + usage.keep_s)
 
     def _rank(self, node: TreeNode) -> _Rank:
-        return self.urgency(node), self._policy_key(self._usages[node])
+        return self._urgency(node), self._policy_key(self._usages[node])
+
+    def _first(self, tenant: CacheTenant) -> TreeNode | None:
+        heap = self._heaps[tenant]
+        while heap:
+            rank, entry, node = heap[0]
+            valid = self._entries.get(node) == entry and node not in self._evictable_children
+            if valid and rank == self._rank(node):
+                return node
+            heapq.heappop(heap)
+            if valid:
+                self._push(node)
+        return None
 
     def _push(self, node: TreeNode) -> None:
+        heap = self._heaps[node.tenant]
+        if len(heap) > 2 * min(len(self._entries), self.shares.pages[node.tenant]):
+            heap[:] = [item for item in heap if self._entries.get(item[2]) == item[1]]
+            heapq.heapify(heap)
         self._entries[node] = entry = next(self._ticks)
-        heapq.heappush(self._heap, (self._rank(node), entry, node))
+        heapq.heappush(heap, (self._rank(node), entry, node))

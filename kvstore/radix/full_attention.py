@@ -6,13 +6,15 @@ the bookkeeping: the bytes are in kvstore/memory/.
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ClassVar
 
 from kvstore.memory.allocator import PageAllocator, PageCounts
 from kvstore.memory.page_ids import FULL
+from kvstore.radix.allocation import KVAllocation
 from kvstore.radix.eviction import Evictor
 from kvstore.radix.node import HOST, IDLE, TreeNode
+from kvstore.radix.tenants import CacheTenant
 from wire.settings import EvictionPolicy
 
 
@@ -24,6 +26,7 @@ class FullAttentionTier(ABC):
     def __init__(self, total_pages: int, evictor: Evictor) -> None:
         self.allocator = PageAllocator(total_pages)
         self.evictor = evictor
+        self.shares = evictor.shares
         self.evictable_pages = 0
         self.evicted_pages = 0
         self._pages: dict[TreeNode, list[int]] = {}
@@ -39,10 +42,20 @@ class FullAttentionTier(ABC):
     def pages(self, node: TreeNode) -> Sequence[int]:
         return self._pages.get(node, ())
 
+    def free(self, tenant: CacheTenant, pages: Sequence[int]) -> None:
+        self.allocator.free(pages)
+        self.shares.charge(tenant, -len(pages))
+
+    def move(self, node: TreeNode, tenant: CacheTenant) -> None:
+        """Charges the node's pages to the tenant that is about to own it."""
+        self.shares.charge(tenant, len(self.pages(node)))
+        self.shares.charge(node.tenant, -len(self.pages(node)))
+        self.evictor.moved(node)
+
     def evict(self, node: TreeNode, keep_pages: int) -> None:
         """Frees all but the first `keep_pages` of an unlocked node."""
         pages = self._pages[node]
-        self.allocator.free(pages[keep_pages:])
+        self.free(node.tenant, pages[keep_pages:])
         self.evictable_pages -= len(pages) - keep_pages
         self.evicted_pages += len(pages) - keep_pages
         del pages[keep_pages:]
@@ -54,6 +67,11 @@ class FullAttentionTier(ABC):
     def split(self, upper: TreeNode, lower: TreeNode) -> None:
         """Divides the pages and locks of `lower`, whose first keys have just become `upper`."""
 
+    def _check_shares(self, unshared_pages: Counter[CacheTenant]) -> None:
+        for node, pages in self._pages.items():
+            unshared_pages[node.tenant] += len(pages)
+        self.shares.check(unshared_pages)
+
 
 class HostTier(FullAttentionTier):
     """Unlike the device, it may hold a page without those before it.
@@ -64,13 +82,17 @@ class HostTier(FullAttentionTier):
     name = HOST
 
     def __init__(
-        self, total_pages: int, policy: EvictionPolicy, device_pages: Callable[[TreeNode], int]
+        self,
+        total_pages: int,
+        kept_pages: int,
+        policy: EvictionPolicy,
+        device_pages: Callable[[TreeNode], int],
     ) -> None:
-        super().__init__(total_pages, Evictor(policy, self._urgency))
+        super().__init__(total_pages, Evictor(kept_pages, policy, self._urgency))
         self._device_pages = device_pages
 
     def add(self, node: TreeNode, pages: Sequence[int]) -> None:
-        """Takes the pages that follow those that the node has."""
+        """Takes the pages that follow those that the node has, and are charged to its tenant."""
         self._pages.setdefault(node, []).extend(pages)
         self.evictor.entered(node)
         if node not in self._locks:
@@ -105,7 +127,10 @@ class HostTier(FullAttentionTier):
                 self.evictor.discard(lower)
 
     def check(
-        self, nodes: Sequence[TreeNode], locks: Counter[TreeNode], unowned: Sequence[int]
+        self,
+        nodes: Sequence[TreeNode],
+        locks: Counter[TreeNode],
+        unowned: Mapping[int, CacheTenant],
     ) -> None:
         """`unowned` pages are allocated, and not yet any node's."""
         assert self._pages.keys() | self._locks.keys() <= set(nodes)
@@ -117,6 +142,7 @@ class HostTier(FullAttentionTier):
         unlocked = self._pages.keys() - locks.keys()
         self.evictor.check(set(nodes), unlocked)
         assert self.evictable_pages == sum(len(self._pages[node]) for node in unlocked)
+        self._check_shares(Counter(unowned.values()))
 
     def _urgency(self, node: TreeNode) -> float:
         # A second copy must not keep out another page's only one. It is made again when needed.
@@ -133,7 +159,7 @@ class FullAttentionComponent(FullAttentionTier):
     name = FULL
 
     def __init__(self, total_pages: int, policy: EvictionPolicy = "lru") -> None:
-        super().__init__(total_pages, Evictor(policy))
+        super().__init__(total_pages, Evictor(total_pages, policy))
 
     def table(self, path: Sequence[TreeNode]) -> list[int]:
         return [page for node in path for page in self._pages[node]]
@@ -142,7 +168,7 @@ class FullAttentionComponent(FullAttentionTier):
         """Takes the node's pages from `table`, or, if it has them, puts its own in their place."""
         run = slice(node.start_page, node.end_page)
         if node in self._pages:
-            self.allocator.free(table[run])
+            self.free(node.tenant, table[run])
             table[run] = self._pages[node]
         else:
             self._pages[node] = table[run]
@@ -153,9 +179,6 @@ class FullAttentionComponent(FullAttentionTier):
         """Takes from `table` the pages that a locked leaf has gained."""
         pages = self._pages[node]
         pages += table[node.start_page + len(pages) : node.end_page]
-
-    def free_private(self, table: list[int], node: TreeNode) -> None:
-        self.allocator.free(table[node.end_page :])
 
     def lock(self, node: TreeNode) -> None:
         """Keeps the node and those above it from eviction. Locks survive splits.
@@ -191,9 +214,7 @@ class FullAttentionComponent(FullAttentionTier):
             del self._pages[lower]
             self.evictor.discard(lower)
 
-    def check(
-        self, nodes: Sequence[TreeNode], allocations: Sequence[tuple[TreeNode, list[int]]]
-    ) -> None:
+    def check(self, nodes: Sequence[TreeNode], allocations: Iterable[KVAllocation]) -> None:
         assert self._pages.keys() <= set(nodes)
         unlocked = self._pages.keys() - self._locks.keys()
         self.evictor.check(set(nodes), unlocked)
@@ -203,13 +224,19 @@ class FullAttentionComponent(FullAttentionTier):
             assert node.parent is not None
             assert len(self.pages(node.parent)) == len(node.parent.keys)
         owned_pages = self.table(nodes)
-        locks = Counter(last_node for last_node, _ in allocations if last_node.parent is not None)
-        for last_node, table in allocations:
+        locks: Counter[TreeNode] = Counter()
+        private_pages: Counter[CacheTenant] = Counter()
+        for allocation in allocations:
+            last_node, table = allocation.last_node, allocation.tables[self.name]
+            if last_node.parent is not None:
+                locks[last_node] += 1
             owned_pages += table[last_node.end_page :]
+            private_pages[allocation.tenant] += len(table) - last_node.end_page
             while last_node.parent is not None:
                 assert table[last_node.start_page : last_node.end_page] == self._pages[last_node]
                 last_node = last_node.parent
         self.allocator.check(owned_pages)
+        self._check_shares(private_pages)
 
         for node in sorted(nodes, key=lambda node: -node.start_page):
             if node in locks and node.parent in self._pages:

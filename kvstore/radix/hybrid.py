@@ -14,6 +14,8 @@ from typing import ClassVar
 from kvstore.memory.sizes import HybridSizes
 from kvstore.radix.hybrid_pool import HybridPage, HybridPool, HybridSlot
 from kvstore.radix.node import DEVICE, HOST, IDLE
+from kvstore.radix.shares import HostClaim
+from kvstore.radix.tenants import CacheTenant
 from kvstore.tiering.ops import StoredPage
 from wire.keys import PageKey, pages_for
 from wire.resuming import ResumeRequirement
@@ -23,6 +25,7 @@ from wire.resuming import ResumeRequirement
 class HybridAllocation:
     """One request's pages of a hybrid component, on the device. It holds one lock on each."""
 
+    tenant: CacheTenant
     slots: dict[int, HybridSlot] = field(default_factory=dict)  # by position
     table: list[int] = field(default_factory=list)  # the page table for its next step
     reserved_pages: int = 0  # the most that it may hold between steps
@@ -47,10 +50,15 @@ class HybridComponent(ABC):
         self.name = sizes.name
         self.sizes = sizes
         self.pages: dict[PageKey, HybridPage] = {}
-        self.device = HybridPool(self.name, sizes.device_pages, attrgetter("urgency"))
+        self.device = HybridPool(
+            self.name, sizes.device_pages, sizes.device_pages, attrgetter("urgency")
+        )
         # A second copy must not keep out another page's only one.
         self.host = HybridPool(
-            self.name, sizes.host_pages, lambda p: IDLE if p.device else p.urgency
+            self.name,
+            sizes.host_pages,
+            sizes.kept_host_pages,
+            lambda p: IDLE if p.device else p.urgency,
         )
         # Loses a key's page from a tier when this component does, since it is useless alone.
         self.dependant: HybridComponent | None = None
@@ -96,10 +104,10 @@ class HybridComponent(ABC):
 
     # ---- One request's pages
 
-    def allocate(self, keys: Sequence[PageKey]) -> HybridAllocation:
+    def allocate(self, keys: Sequence[PageKey], tenant: CacheTenant) -> HybridAllocation:
         """Locks what the device has of the pages that it takes to resume after `keys`."""
         positions = self.resume_positions(len(keys))
-        alloc = HybridAllocation(first_page=positions.start, shared_page=positions.start)
+        alloc = HybridAllocation(tenant, first_page=positions.start, shared_page=positions.start)
         for position in positions:
             self._lock_cached(alloc, position, keys[position])
         self._allocs.add(alloc)
@@ -119,9 +127,10 @@ class HybridComponent(ABC):
 
     def allocate_slot(self, alloc: HybridAllocation, position: int) -> HybridSlot:
         """A private page, within the reservation. It evicts a cached one if none is free."""
-        if not self.device.allocator.free_pages:
-            self.evict_device(self.device.next_to_evict())
-        slot = alloc.slots[position] = self.device.allocate()
+        self.device.shares.charge(alloc.tenant, 1)
+        if not self.device.allocator.free_pages and (page := self.device.next_to_evict()):
+            self.evict_device(page)
+        slot = alloc.slots[position] = self.device.allocate(alloc.tenant)
         return slot
 
     def begin_receive(self, alloc: HybridAllocation, keys: Sequence[PageKey], tokens: int) -> range:
@@ -155,7 +164,7 @@ class HybridComponent(ABC):
         for positions in map(self.resume_positions, checkpoints):
             if all(position in alloc.slots for position in positions):
                 unused = range(max(positions.start, alloc.used_page), positions.stop)
-                used += [self._use(self._share(alloc, keys, position)) for position in unused]
+                used += [self._use(self._share(alloc, keys, at), alloc.tenant) for at in unused]
                 alloc.used_page = positions.stop
         first_page = self.resume_positions(len(keys)).start
         for position in range(alloc.first_page, first_page):
@@ -202,20 +211,21 @@ class HybridComponent(ABC):
     def evict_down_to(self, most_idle_pages: int, *, on_device: bool) -> None:
         pool = self.device if on_device else self.host
         evict = self.evict_device if on_device else self.evict_host
-        while pool.evictable_pages > most_idle_pages:
-            evict(pool.next_to_evict())
+        while pool.evictable_pages > most_idle_pages and (page := pool.next_to_evict()):
+            evict(page)
 
     # ---- Host memory
 
-    def allocate_host(self, most_urgency: float = math.inf) -> HybridSlot | None:
-        """Evicts a page if none is free, but none whose urgency is above `most_urgency`."""
+    def allocate_host(self, claim: HostClaim) -> HybridSlot | None:
+        """Evicts a page if none is free, and the claim may."""
         host = self.host
+        host.shares.charge(claim.tenant, 1)
         if not host.allocator.free_pages:
-            page = host.next_to_evict() if host.evictable_pages else None
-            if page is None or host.urgency(page) > most_urgency:
+            if (page := host.next_to_evict(claim)) is None:
+                host.shares.charge(claim.tenant, -1)
                 return None
             self.evict_host(page)
-        return host.allocate()
+        return host.allocate(claim.tenant)
 
     def insert_host(self, name: StoredPage, slot: HybridSlot) -> HybridPage:
         """Shares a locked slot that holds the page, unless there is one already."""
@@ -273,13 +283,16 @@ class HybridComponent(ABC):
             self._moved(page)
         return page
 
-    def _use(self, page: HybridPage) -> HybridPage:
+    def _use(self, page: HybridPage, tenant: CacheTenant) -> HybridPage:
         page.uses += 1
+        page.used_s = self.device.shares.now_s
         if page.superseded:
             page.superseded = False
             page.rerank()
         for slot in filter(None, (page.device, page.host)):
             slot.pool.touch(slot)
+            if slot.tenant is not tenant:
+                slot.pool.move(slot, tenant)
         return page
 
     def _moved(self, page: HybridPage) -> None:

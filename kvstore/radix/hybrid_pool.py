@@ -1,14 +1,17 @@
 """A hybrid component's pages in one tier, and the order in which they are evicted."""
 
 import heapq
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import chain, count
+from itertools import count
 
 from kvstore.memory.allocator import PageAllocator, PageCounts
 from kvstore.memory.page_ids import page_ids
 from kvstore.radix.node import IDLE, QueuedPrefix
+from kvstore.radix.shares import HostClaim, PoolShares
+from kvstore.radix.tenants import CacheTenant
 from kvstore.tiering.ops import StoredPage
 
 
@@ -20,6 +23,7 @@ class HybridPage:
     device: "HybridSlot | None" = None
     host: "HybridSlot | None" = None
     uses: int = 0  # as part of a request's checkpoint. A page without any is spare
+    used_s: float = -math.inf  # so no share keeps a spare page
     superseded: bool = False  # its sequence has a later checkpoint, and no fork here
     in_store: bool = False  # given to the store, or known to be there
     queued_prefixes: dict[QueuedPrefix, None] = field(default_factory=dict)  # that resume from it
@@ -39,6 +43,7 @@ class HybridSlot:
 
     pool: "HybridPool"
     index: int
+    tenant: CacheTenant  # who is charged for it
     page: HybridPage | None = None
     locks: int = 1
     used_tick: int = 0
@@ -48,8 +53,14 @@ class HybridSlot:
     def id(self) -> int:
         return self.pool.first_id + self.index
 
+    @property
+    def used_s(self) -> float:
+        assert self.page is not None
+        return self.page.used_s
+
 
 _Rank = tuple[float, bool, int]
+_Heap = list[tuple[_Rank, int, HybridSlot]]
 
 # A superseded page ages this much faster. Evicting all such first would leave none for a first
 # fork, since the last checkpoints of sequences that never return would fill the pool.
@@ -59,21 +70,30 @@ SUPERSEDED_AGEING = 4
 class HybridPool:
     """Spare pages are evicted first, then the least recently used, then queued prefixes by urgency.
 
+    That is each tenant's order, and shares.py chooses between tenants.
     As in eviction.py, raising a rank costs nothing; whoever lowers one calls `rerank`.
     """
 
     def __init__(
-        self, component: str, total_pages: int, urgency: Callable[[HybridPage], float]
+        self,
+        component: str,
+        total_pages: int,
+        kept_pages: int,
+        urgency: Callable[[HybridPage], float],
     ) -> None:
         self.allocator = PageAllocator(total_pages)
-        self.urgency = urgency
+        self._urgency = urgency
         [self.first_id] = page_ids(component, [0])
         self.evictable_pages = 0
         self.evicted_pages = 0
         self.on_free: Callable[[HybridSlot], None] = lambda slot: None
         self._ticks = count(1)
-        # By whether their pages are superseded. Whoever changes that calls `rerank` too.
-        self._heaps: dict[bool, list[tuple[_Rank, int, HybridSlot]]] = {False: [], True: []}
+        self._now_tick = 0  # of the last eviction
+        # The second has the superseded pages. Whoever changes that calls `rerank` too.
+        self._heaps: defaultdict[CacheTenant, tuple[_Heap, _Heap]] = defaultdict(lambda: ([], []))
+        self.shares = PoolShares(
+            kept_pages, self._first, self._aged_rank, lambda tenant: self._heaps.pop(tenant, None)
+        )
 
     @property
     def obtainable_pages(self) -> int:
@@ -82,9 +102,15 @@ class HybridPool:
     def page_counts(self) -> PageCounts:
         return self.allocator.counts(self.evictable_pages)
 
-    def allocate(self) -> HybridSlot:
-        """It comes locked once. A page must be free."""
-        return HybridSlot(self, self.allocator.allocate(1)[0])
+    def allocate(self, tenant: CacheTenant) -> HybridSlot:
+        """It comes locked once. A page must be free, and the tenant charged for it."""
+        return HybridSlot(self, self.allocator.allocate(1)[0], tenant)
+
+    def move(self, slot: HybridSlot, tenant: CacheTenant) -> None:
+        self.shares.charge(tenant, 1)
+        self.shares.charge(slot.tenant, -1)
+        slot.tenant = tenant
+        self.rerank(slot)
 
     def lock(self, slot: HybridSlot) -> HybridSlot:
         self._withdraw(slot)
@@ -117,18 +143,13 @@ class HybridPool:
         if not slot.locks:
             self._free(slot)
 
-    def next_to_evict(self) -> HybridPage:
-        """There must be an evictable page."""
-        now_tick = next(self._ticks)
-
-        def aged_rank(slot: HybridSlot) -> _Rank:
-            assert slot.page is not None
-            ageing = SUPERSEDED_AGEING if slot.page.superseded else 1
-            return *self._rank(slot)[:2], (slot.used_tick - now_tick) * ageing
-
-        page = min(filter(None, map(self._top, self._heaps.values())), key=aged_rank).page
-        assert page is not None
-        return page
+    def next_to_evict(self, claim: HostClaim | None = None) -> HybridPage | None:
+        """None if no page is evictable, or the claim may evict none."""
+        if not self.evictable_pages:
+            return None
+        self._now_tick = next(self._ticks)
+        slot, pages = self.shares.next_to_evict(1, claim)
+        return slot.page if pages else None
 
     def check(self, shared: set[HybridSlot], locked: Iterable[HybridSlot]) -> None:
         """`locked` lists a slot once for each of its locks, and may list those of other pools."""
@@ -137,17 +158,34 @@ class HybridPool:
         self.allocator.check(slot.index for slot in slots)
         assert all(slot.locks == locks[slot] for slot in slots)
         assert all((slot.page is not None) == (slot in shared) for slot in slots)
-        entries = chain.from_iterable(self._heaps.values())
-        ranks = {slot: rank for rank, entry, slot in entries if slot.entry == entry}
+        self.shares.check(Counter(slot.tenant for slot in slots))
+        assert self._heaps.keys() <= self.shares.pages.keys()
+        ranks = {
+            slot: rank
+            for tenant, (current, superseded) in self._heaps.items()
+            for rank, entry, slot in current + superseded
+            if slot.entry == entry and slot.tenant is tenant
+        }
         assert ranks.keys() == shared - locks.keys()
         assert len(ranks) == self.evictable_pages
         assert all(rank <= self._rank(slot) for slot, rank in ranks.items())
 
     def _rank(self, slot: HybridSlot) -> _Rank:
         assert slot.page is not None
-        return self.urgency(slot.page), slot.page.uses > 0, slot.used_tick
+        return self._urgency(slot.page), slot.page.uses > 0, slot.used_tick
 
-    def _top(self, heap: list[tuple[_Rank, int, HybridSlot]]) -> HybridSlot | None:
+    def _aged_rank(self, slot: HybridSlot) -> _Rank:
+        assert slot.page is not None
+        ageing = SUPERSEDED_AGEING if slot.page.superseded else 1
+        return *self._rank(slot)[:2], self._now_tick - (self._now_tick - slot.used_tick) * ageing
+
+    def _first(self, tenant: CacheTenant) -> HybridSlot | None:
+        current, superseded = map(self._top, self._heaps[tenant])
+        if current and superseded:
+            return min(current, superseded, key=self._aged_rank)
+        return current or superseded
+
+    def _top(self, heap: _Heap) -> HybridSlot | None:
         while heap:
             rank, entry, slot = heap[0]
             if slot.entry == entry and rank == self._rank(slot):
@@ -159,12 +197,13 @@ class HybridPool:
 
     def _push(self, slot: HybridSlot) -> None:
         assert slot.page is not None
-        heap = self._heaps[slot.page.superseded]
-        if len(heap) > 2 * self.allocator.total_pages:
+        heap = self._heaps[slot.tenant][slot.page.superseded]
+        if len(heap) > 2 * self.shares.pages[slot.tenant]:
             heap[:] = [item for item in heap if item[1] == item[2].entry]
             heapq.heapify(heap)
         slot.entry = next(self._ticks)
         heapq.heappush(heap, (self._rank(slot), slot.entry, slot))
+        self.shares.rerank(slot.tenant)
 
     def _withdraw(self, slot: HybridSlot) -> None:
         self.evictable_pages -= bool(slot.entry)
@@ -173,3 +212,4 @@ class HybridPool:
     def _free(self, slot: HybridSlot) -> None:
         self.on_free(slot)
         self.allocator.free([slot.index])
+        self.shares.charge(slot.tenant, -1)

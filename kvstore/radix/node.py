@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from kvstore.radix.tenants import CacheTenant
 from wire.keys import PageKey
 
 DEVICE = "device"
@@ -29,6 +30,8 @@ class TreeNode:
     parent: "TreeNode | None"
     keys: list[PageKey]
     start_page: int  # where keys[0] stands in a sequence
+    tenant: CacheTenant  # its latest user, who is charged for its pages
+    used_s: float = -math.inf
     children: dict[PageKey, "TreeNode"] = field(default_factory=dict)  # by their first key
     # The request that made it may add pages to it, so that an answer is one node and not a chain.
     open: bool = False

@@ -4,14 +4,17 @@ from collections.abc import Iterator, Sequence
 
 from kvstore.radix.full_attention import FullAttentionComponent, HostTier
 from kvstore.radix.node import TreeNode
+from kvstore.radix.tenants import CacheTenant
 from wire.keys import PageKey, equal_pages
 
 
 class TreeStructure:
     """It splits and drops nodes, and has the tiers follow. No page is taken or freed here."""
 
-    def __init__(self, full_attn: FullAttentionComponent, host: HostTier) -> None:
-        self.root = TreeNode(None, [], 0)
+    def __init__(
+        self, full_attn: FullAttentionComponent, host: HostTier, tenant: CacheTenant
+    ) -> None:
+        self.root = TreeNode(None, [], 0, tenant)
         self._host = host
         self._tiers = (full_attn, host)
 
@@ -51,7 +54,7 @@ class TreeStructure:
         path = self.walk(node, keys)
         last = path[-1] if path else node
         if last.end_page < len(keys):
-            leaf = TreeNode(last, list(keys[last.end_page :]), last.end_page)
+            leaf = TreeNode(last, list(keys[last.end_page :]), last.end_page, last.tenant)
             last.children[leaf.keys[0]] = leaf
             path.append(leaf)
         return path
@@ -88,7 +91,8 @@ class TreeStructure:
     def _split(self, lower: TreeNode, upper_pages: int) -> TreeNode:
         # The old object stays the lower node, because allocations and host locks end at it.
         assert lower.parent is not None
-        upper = TreeNode(lower.parent, lower.keys[:upper_pages], lower.start_page, uses=lower.uses)
+        upper = TreeNode(lower.parent, lower.keys[:upper_pages], lower.start_page, lower.tenant)
+        upper.uses, upper.used_s = lower.uses, lower.used_s
         lower.parent.children[upper.keys[0]] = upper
         lower.parent, lower.keys, lower.start_page = upper, lower.keys[upper_pages:], upper.end_page
         upper.children[lower.keys[0]] = lower

@@ -4,10 +4,10 @@ It works on page keys. A request needs every full-attention page of its prefix, 
 pages of each hybrid component (sliding-window or recurrent state).
 """
 
-import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
+from typing import Any
 
 from kvstore.memory.allocator import PageCounts
 from kvstore.radix.allocation import HostLock, KVAllocation
@@ -16,10 +16,13 @@ from kvstore.radix.full_attention import FullAttentionComponent, HostTier
 from kvstore.radix.hybrid import HybridComponent
 from kvstore.radix.hybrid_pool import HybridPage, HybridSlot
 from kvstore.radix.node import DEVICE, HOST, TreeNode
+from kvstore.radix.shares import HostClaim, PoolShares
 from kvstore.radix.structure import TreeStructure
+from kvstore.radix.tenants import CacheTenant, CacheTenants
 from wire.keys import PageKey
 from wire.resuming import resumable_pages
 from wire.settings import EvictionPolicy
+from wire.tenants import DEFAULT_SHARE
 
 
 class RadixTree:
@@ -30,12 +33,14 @@ class RadixTree:
         host_policy: EvictionPolicy = "lru",
         hybrid: Sequence[HybridComponent] = (),
         checkpoint_pages: int = 0,
+        kept_host_pages: int = 0,
     ) -> None:
         """Eviction cascades from `full_attn` to `hybrid`, and from each of those to the next."""
         self.full_attn = full_attn
         self.hybrid = {component.name: component for component in hybrid}
-        self.host = HostTier(host_pages, host_policy, self._device_pages)
-        self.structure = TreeStructure(full_attn, self.host)
+        self.host = HostTier(host_pages, kept_host_pages, host_policy, self._device_pages)
+        self.tenants = CacheTenants()
+        self.structure = TreeStructure(full_attn, self.host, self.tenants.update(DEFAULT_SHARE))
         self.root = self.structure.root
         # Called with a node and how many of its pages will stay, before the device evicts the rest.
         self.on_evict: Callable[[TreeNode, int], None] = lambda node, keep_pages: None
@@ -46,29 +51,43 @@ class RadixTree:
         self._allocations: set[KVAllocation] = set()
         self._host_locks: set[HostLock] = set()
         self._changes: dict[PageKey, str | None] = {}
+        self._now_s = 0.0
+        self._shares: list[PoolShares[Any]] = [full_attn.shares, self.host.shares]
+        self._shares += [pool.shares for each in hybrid for pool in (each.device, each.host)]
         for component, dependant in pairwise(hybrid):
             component.dependant = dependant
 
+    def set_time(self, now_s: float) -> None:
+        """Pages expire by this time."""
+        if now_s > self._now_s:
+            self._now_s = now_s
+            for shares in self._shares:
+                shares.now_s = now_s
+
     # ---- The device
 
-    def allocate(self, keys: Sequence[PageKey], *, resumes: bool = True) -> KVAllocation:
+    def allocate(
+        self, keys: Sequence[PageKey], tenant: CacheTenant | None = None, *, resumes: bool = True
+    ) -> KVAllocation:
         """Locks what the device has of the longest prefix of `keys` that every component accepts.
 
         A request that does not resume here will receive its hybrid pages in a hand-off, so it
         matches on full-attention pages alone.
         """
+        tenant = tenant or self.root.tenant
         keys = keys[: self.match_pages(keys) if resumes else self.structure.full_attn_pages(keys)]
         path = [node for node in self.structure.walk(self.root, keys) if self.full_attn.pages(node)]
         last_node = path[-1] if path else self.root
         last_node.open = False
         self.full_attn.lock(last_node)
         hybrid_allocs = {
-            name: each.allocate(keys if resumes else ()) for name, each in self.hybrid.items()
+            name: each.allocate(keys if resumes else (), tenant)
+            for name, each in self.hybrid.items()
         }
         tables = {self.full_attn.name: self.full_attn.table(path)}
         tables |= {name: alloc.table for name, alloc in hybrid_allocs.items()}
         checkpoints = Checkpoints(len(keys), self._checkpoint_pages)
-        allocation = KVAllocation(last_node, len(keys), checkpoints, hybrid_allocs, tables)
+        allocation = KVAllocation(tenant, last_node, len(keys), checkpoints, hybrid_allocs, tables)
         self._allocations.add(allocation)
         return allocation
 
@@ -87,8 +106,10 @@ class RadixTree:
             for component, alloc in hybrid_allocs
         ):
             return False
-        self.evict_device(pages - full_attn.allocator.free_pages)
-        table += full_attn.allocator.allocate(pages)
+        if pages:
+            full_attn.shares.charge(allocation.tenant, pages)
+            self.evict_device(pages - full_attn.allocator.free_pages)
+            table += full_attn.allocator.allocate(pages)
         for component, alloc in hybrid_allocs:
             component.reserve(alloc, total_pages)
         return True
@@ -139,10 +160,13 @@ class RadixTree:
             return
         if last_node.open and not last_node.children:
             self._changes.update(dict.fromkeys(keys[last_node.end_page :], DEVICE))
+            if last_node.tenant is not allocation.tenant:
+                self._own([last_node], allocation.tenant)
             last_node.keys += keys[last_node.end_page :]
             full_attn.extend(last_node, table)
             return
         path = self.structure.insert(last_node, keys)
+        self._own(path, allocation.tenant)
         last = path[-1]
         last.open = not (self.structure.cached_pages(last) or last.uses or last.queued_prefixes)
         for node in path:
@@ -165,6 +189,8 @@ class RadixTree:
 
     def use(self, allocation: KVAllocation, now_s: float, keep_s: Mapping[str, float]) -> None:
         """Counts a use of its shared pages, with each tier's prediction if it has one."""
+        self.set_time(now_s)
+        self._own(allocation.last_node.upwards(), allocation.tenant)
         for tier in (self.full_attn, self.host):
             tier.evictor.used(allocation.last_node, now_s, keep_s.get(tier.name, 0.0))
 
@@ -173,7 +199,8 @@ class RadixTree:
         self._allocations.remove(allocation)
         for name, alloc in allocation.hybrid_allocs.items():
             self.hybrid[name].release(alloc)
-        self.full_attn.free_private(allocation.tables[self.full_attn.name], allocation.last_node)
+        if private := allocation.tables[self.full_attn.name][allocation.last_node.end_page :]:
+            self.full_attn.free(allocation.tenant, private)
         self.full_attn.unlock(allocation.last_node)
 
     def evict_device(self, pages: int) -> None:
@@ -184,8 +211,8 @@ class RadixTree:
         full_attn = self.full_attn
         target_pages = full_attn.allocator.free_pages + pages
         while (missing_pages := target_pages - full_attn.allocator.free_pages) > 0:
-            node = full_attn.evictor.next_to_evict()
-            keep_pages = max(0, len(full_attn.pages(node)) - missing_pages)
+            node, most_pages = full_attn.evictor.next_to_evict(missing_pages)
+            keep_pages = max(0, len(full_attn.pages(node)) - most_pages)
             self.on_evict(node, keep_pages)
             cached_pages = self.structure.cached_pages(node)
             keys = node.keys[keep_pages : len(full_attn.pages(node))]
@@ -222,19 +249,29 @@ class RadixTree:
             self.host.unlock(node)
             self.structure.prune(node)
 
-    def allocate_host(self, pages: int) -> list[int]:
-        self.evict_host(pages - self.host.allocator.free_pages)
-        return self.host.allocator.allocate(pages)
+    def allocate_host(self, pages: int, claim: HostClaim) -> list[int]:
+        """As many as the claim can get, charged to its tenant."""
+        host = self.host
+        pages = min(pages, host.obtainable_pages)
+        host.shares.charge(claim.tenant, pages)
+        self.evict_host(pages - host.allocator.free_pages, claim)
+        if (refused_pages := pages - host.allocator.free_pages) > 0:
+            host.shares.charge(claim.tenant, -refused_pages)
+            pages -= refused_pages
+        return host.allocator.allocate(pages)
 
-    def insert_host(self, keys: Sequence[PageKey], pages: Sequence[int]) -> None:
-        """Takes host pages that hold the last of `keys`, whether or not the rest are cached."""
+    def insert_host(
+        self, keys: Sequence[PageKey], pages: Sequence[int], tenant: CacheTenant
+    ) -> None:
+        """Takes a tenant's host pages that hold the last of `keys`. The rest need not be cached."""
         start_page = len(keys) - len(pages)
         before = [self.root, *self.structure.insert(self.root, keys[:start_page])][-1]
         path = self.structure.insert(before, keys)
+        self._own(path, tenant)
         for node in path:
             own = pages[node.start_page - start_page : node.end_page - start_page]
             if self.host.pages(node):
-                self.host.allocator.free(own)
+                self.host.free(tenant, own)
             else:
                 self._changes.update(dict.fromkeys(node.keys[self._device_pages(node) :], HOST))
                 self.host.add(node, own)
@@ -251,17 +288,20 @@ class RadixTree:
             if position < full_attn_pages:
                 page = component.insert_host(component.stored_page(keys, position), slot)
                 page.uses, page.in_store = max(page.uses, 1), True
+                page.used_s = self._now_s
         for node in self.structure.walk(self.root, keys[:full_attn_pages]):
             if node.end_page > min(slots):
                 self.on_gain(node)
 
-    def evict_host(self, pages: int, most_urgency: float = math.inf) -> None:
-        """Evicts that many full-attention pages, but none whose urgency is above `most_urgency`."""
-        evictor = self.host.evictor
-        while pages > 0 and evictor.urgency(node := evictor.next_to_evict()) <= most_urgency:
+    def evict_host(self, pages: int, claim: HostClaim | None = None) -> None:
+        """Evicts that many full-attention pages, or as many of them as the claim may."""
+        while pages > 0:
+            node, most_pages = self.host.evictor.next_to_evict(pages, claim)
+            if not most_pages:
+                return
             cached_pages, host_pages = self.structure.cached_pages(node), len(self.host.pages(node))
-            self.host.evict(node, max(0, host_pages - pages))
-            pages -= host_pages
+            self.host.evict(node, max(0, host_pages - most_pages))
+            pages -= min(host_pages, most_pages)
             node.open = False  # or each new page would have all the others copied again
             self._shrunk(node, cached_pages)
 
@@ -304,20 +344,30 @@ class RadixTree:
         return changes
 
     def check(
-        self, filling_pages: Sequence[int] = (), filling_slots: Sequence[HybridSlot] = ()
+        self,
+        filling_pages: Mapping[int, CacheTenant] | None = None,
+        filling_slots: Sequence[HybridSlot] = (),
     ) -> None:
         """Asserts every invariant. It reads the whole tree, so it is for tests and simulations."""
         self.structure.check()
         nodes = list(self.structure.nodes())
         assert {allocation.last_node for allocation in self._allocations} <= {self.root, *nodes}
-        paths = [(each.last_node, each.tables[self.full_attn.name]) for each in self._allocations]
-        self.full_attn.check(nodes, paths)
+        self.full_attn.check(nodes, self._allocations)
         locks = Counter(node for host_lock in self._host_locks for node in host_lock.nodes())
-        self.host.check(nodes, locks, filling_pages)
+        self.host.check(nodes, locks, filling_pages or {})
         held = [*filling_slots, *(slot for lock in self._host_locks for slot in lock.slots)]
         for name, component in self.hybrid.items():
             allocs = (each.hybrid_allocs[name] for each in self._allocations)
             component.check(self.cached_keys(), allocs, held)
+
+    def _own(self, nodes: Iterable[TreeNode], tenant: CacheTenant) -> None:
+        """The tenant is using the nodes. Keys are salted, so few will have been another's."""
+        for node in nodes:
+            node.used_s = self._now_s
+            if node.tenant is not tenant:
+                self.full_attn.move(node, tenant)
+                self.host.move(node, tenant)
+                node.tenant = tenant
 
     def _device_pages(self, node: TreeNode) -> int:
         return len(self.full_attn.pages(node))

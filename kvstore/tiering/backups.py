@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from kvstore.radix.hybrid_pool import HybridPage, HybridSlot
 from kvstore.radix.node import TreeNode
+from kvstore.radix.shares import HostClaim
 from kvstore.radix.tree import RadixTree
 from kvstore.tiering.ops import Backup
 
@@ -25,29 +26,31 @@ class Backups:
     def lacking_pages(self, node: TreeNode) -> int:
         return max(0, len(self._tree.full_attn.pages(node)) - len(self._tree.host.pages(node)))
 
-    def back_up(self, node: TreeNode, most_urgency: float) -> None:
+    def back_up(self, node: TreeNode, most_urgency: float, *, takes_shares: bool = False) -> None:
         """Copies as much of what the host lacks of a node as there is room for.
 
-        To make room, it evicts no page whose urgency is above `most_urgency`.
+        The other arguments say what it may evict, as in `HostClaim`.
         """
         tree, host = self._tree, self._tree.host
         sources = self._tree.full_attn.pages(node)[len(host.pages(node)) :]
         if not sources:
             return
         host_lock = tree.lock_host(node, node.start_page)  # or its first pages could be evicted
-        missing_pages = min(len(sources) - host.allocator.free_pages, host.evictable_pages)
-        tree.evict_host(missing_pages, most_urgency)
-        if sources := sources[: host.allocator.free_pages]:
-            targets = host.allocator.allocate(len(sources))
+        claim = HostClaim(node.tenant, most_urgency, takes_shares)
+        if targets := tree.allocate_host(len(sources), claim):
             host.add(node, targets)
-            self._order(sources, targets)
+            self._order(sources[: len(targets)], targets)
         tree.unlock_host(host_lock)
 
-    def back_up_hybrid(self, page: HybridPage, most_urgency: float) -> None:
+    def back_up_hybrid(
+        self, page: HybridPage, most_urgency: float, *, takes_shares: bool = False
+    ) -> None:
         if page.host or page.device is None:
             return
         component = self._tree.hybrid[page.name.component]
-        if slot := component.allocate_host(most_urgency):
+        if slot := component.allocate_host(
+            HostClaim(page.device.tenant, most_urgency, takes_shares)
+        ):
             component.insert_host(page.name, slot)
             component.host.unlock(slot)
             self._order([page.device.id], [slot.id])

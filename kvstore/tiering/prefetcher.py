@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 from kvstore.radix.allocation import HostLock
 from kvstore.radix.hybrid_pool import HybridSlot
+from kvstore.radix.shares import HostClaim
+from kvstore.radix.tenants import CacheTenant
 from kvstore.radix.tree import RadixTree
 from kvstore.tiering.inflight import InflightOps
 from kvstore.tiering.ops import (
@@ -33,6 +35,7 @@ class Prefetch:
     """One request's Lookup, then a FindCheckpoint if the model is hybrid, and then its Read."""
 
     keys: Sequence[PageKey]
+    tenant: CacheTenant
     done: bool = False
     op: Op | None = None  # in flight
     local_pages: int = 0  # matched in the tree when the last op began
@@ -74,8 +77,8 @@ class Prefetcher:
     def has_waiters(self) -> bool:
         return bool(self._at_turn)
 
-    def begin(self, keys: Sequence[PageKey]) -> Prefetch:
-        prefetch = Prefetch(keys)
+    def begin(self, keys: Sequence[PageKey], tenant: CacheTenant) -> Prefetch:
+        prefetch = Prefetch(keys, tenant)
         self._to_look_up[prefetch] = None
         return prefetch
 
@@ -158,9 +161,9 @@ class Prefetcher:
         full_attn_pages = min(status.pages, len(full_attn_host_pages))
         end_page = prefetch.full_attn_pages + full_attn_pages
         if pages := full_attn_host_pages[had_pages : status.pages]:
-            tree.insert_host(prefetch.keys[:end_page], pages)
+            tree.insert_host(prefetch.keys[:end_page], pages, prefetch.tenant)
         if status.ended:
-            tree.host.allocator.free(full_attn_host_pages[status.pages :])
+            tree.host.free(prefetch.tenant, full_attn_host_pages[status.pages :])
         if status.ended and status.pages == len(read.pages):  # part of a window is of no use
             for name, slots in prefetch.slots.items():
                 tree.insert_hybrid(name, prefetch.keys[: prefetch.expected_pages], slots)
@@ -177,12 +180,16 @@ class Prefetcher:
             prefetch.op, prefetch.done, prefetch.slots = None, True, {}
             prefetch.expected_pages = prefetch.read_pages.stop
 
-    def filling_pages(self) -> tuple[list[int], list[HybridSlot]]:
+    def filling_pages(self) -> tuple[dict[int, CacheTenant], list[HybridSlot]]:
         """What reads are still filling in host memory: full-attention pages, and hybrid slots."""
         ops = self.reads.ops.items()
-        reads = [(op, entry.pages) for op, entry in ops if isinstance(op, Read)]
+        reads = [(op, entry) for op, entry in ops if isinstance(op, Read)]
         return (
-            [page for read, pages in reads for page in self._full_attn_host_pages(read)[pages:]],
+            {
+                page: entry.task.tenant
+                for read, entry in reads
+                for page in self._full_attn_host_pages(read)[entry.pages :]
+            },
             [slot for _, entry in ops for slot in _slots(entry.task)],
         )
 
@@ -254,10 +261,12 @@ class Prefetcher:
                 return False
             if lacking or not (pages := tree.host.obtainable_pages):
                 return True
-        read = Read(_stored(keys, start_page, start_page + pages), tree.allocate_host(pages))
+        # Or a prompt that is longer than its tenant's share could never be read.
+        claim = HostClaim(prefetch.tenant, takes_shares=True)
+        read = Read(_stored(keys, start_page, start_page + pages), tree.allocate_host(pages, claim))
         for component, positions in lacking.items():
             for position in positions:
-                slot = component.allocate_host()
+                slot = component.allocate_host(claim)
                 assert slot is not None
                 prefetch.slots.setdefault(component.name, {})[position] = slot
                 read.pages.append(component.stored_page(keys, position))

@@ -109,10 +109,11 @@ class StoreWriter:
         if in_store_pages >= tree.structure.cached_pages(node):
             return True
         host_lock = tree.lock_host(node, node.start_page)
-        if self._backups.lacking_pages(node) > tree.host.obtainable_pages:
+        if self._backups.lacking_pages(node) <= tree.host.obtainable_pages:
+            self._backups.back_up(node, math.inf, takes_shares=self._is_alone(batch))
+        if self._backups.lacking_pages(node):
             tree.unlock_host(host_lock)
             return False
-        self._backups.back_up(node, most_urgency=math.inf)
         batch.host_locks.append(host_lock)
         host_pages = tree.host.pages(node)
         keys = node.keys[in_store_pages : len(host_pages)]
@@ -130,7 +131,7 @@ class StoreWriter:
             return True
         if len(batch.hybrid) > self._tree.hybrid[page.name.component].sizes.host_pages // 4:
             return False
-        self._backups.back_up_hybrid(page, most_urgency=math.inf)
+        self._backups.back_up_hybrid(page, math.inf, takes_shares=self._is_alone(batch))
         if page.host is None:
             return False
         batch.host_locks.append(host_lock := self._tree.lock_host(self._tree.root, 0))
@@ -140,3 +141,7 @@ class StoreWriter:
         write.host_pages.append(page.host.id)
         page.in_store = True
         return True
+
+    def _is_alone(self, batch: _WriteBatch) -> bool:
+        """If not, a write will soon give back room, so no tenant's share need make way."""
+        return not (self.inflight.ops or batch.host_locks)

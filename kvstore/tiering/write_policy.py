@@ -140,7 +140,8 @@ class WriteController:
         if not self._suspended and (written or node.urgency > IDLE):
             due = self._store_lacks(node) and not self.store_writer.inflight.stalled_ops
             if due or self._kept_host_pages:
-                self.backups.back_up(node, most_urgency=math.inf if due else node.urgency)
+                # What is due has no other copy, while what it evicts is in the store.
+                self.backups.back_up(node, math.inf if due else node.urgency, takes_shares=due)
             if due:
                 self.store_writer.queue(node)
         self.backups.evicting(node, keep_pages)
@@ -150,6 +151,8 @@ class WriteController:
         if not self._suspended and (page.uses >= least_uses or page.urgency > IDLE):
             due = self._has_store and not (page.in_store or self.store_writer.inflight.stalled_ops)
             if due or self._kept_host_pages:
-                self.backups.back_up_hybrid(page, math.inf if due else page.urgency)
+                self.backups.back_up_hybrid(
+                    page, math.inf if due else page.urgency, takes_shares=due
+                )
             if due:
                 self.store_writer.queue_hybrid(page)

@@ -1,20 +1,39 @@
-"""Every policy, with and without queued requests, against a model that sorts all the pages."""
+"""Every policy, with and without queued requests and tenants, against a model that sorts pages."""
 
 import math
 import random
 from collections import Counter
+from fractions import Fraction
+from itertools import combinations
 from typing import get_args
 
 import pytest
 
 from kvstore.memory.page_ids import FULL
+from kvstore.radix import shares
 from kvstore.radix.full_attention import FullAttentionComponent
 from kvstore.radix.queued_prefixes import QueuedPrefixes
 from kvstore.radix.tree import RadixTree
 from tests.kvstore.radix.test_tree import keys_of
 from wire.settings import EvictionPolicy
+from wire.tenants import TenantShare
 
 POOL_PAGES = 14
+EXPIRY_S = 12
+# A key starts with its tenant's name. Every share has room for 4 pages.
+WEIGHTS = {b"x": 2, b"y": 2, b"z": 3}
+
+
+def pages_per_weight(held):
+    """A newcomer's max-min level is the best that it can do by leaving some tenants whole."""
+    weight = sum(WEIGHTS[name] for name in held)
+    levels = (
+        (POOL_PAGES - sum(held[name] for name in whole))
+        / (weight + Fraction(weight, len(held)) - sum(WEIGHTS[name] for name in whole))
+        for size in range(len(held))
+        for whole in combinations(held, size)
+    )
+    return max(Fraction(POOL_PAGES, weight), *levels)
 
 
 class Model:
@@ -24,6 +43,7 @@ class Model:
         self.policy = policy
         self.pages = set()
         self.entered, self.used, self.uses, self.kept_until = {}, {}, Counter(), {}
+        self.keep_s, self.now_s = {}, 0  # at a page's last use, and of the last use of any
         self.queue = []  # the keys of each queued request, the next to be admitted first
 
     def rank(self, key):
@@ -39,15 +59,29 @@ class Model:
     def serve(self, keys, now_s, keep_s):
         while len(self.pages | set(keys)) > POOL_PAGES:
             leaves = self.pages - {key[:-1] for key in self.pages} - set(keys)
-            self.pages.remove(min(leaves, key=self.rank))
+            held = Counter(key[:1] for key in self.pages | set(keys))
+            level = pages_per_weight(held)
+            own_leaves = ([key for key in leaves if key[:1] == name] for name in held)
+            borrowed = [
+                key
+                for key in (min(own, key=self.rank) for own in own_leaves if own)
+                if held[key[:1]] > WEIGHTS[key[:1]] * level
+                or (self.rank(key)[0] == -math.inf and now_s - self.used[key] > EXPIRY_S)
+            ]
+            self.pages.remove(min(borrowed, key=self.rank))
         self.forget()
         for key in keys:
             if key not in self.pages:
                 self.entered[key] = now_s
+                if self.uses[key]:  # evicted while queued
+                    renewed_s = self.now_s + self.keep_s[key]
+                    self.kept_until[key] = max(self.kept_until[key], renewed_s)
+            self.keep_s[key] = keep_s
             self.used[key] = now_s
             self.uses[key] += 1
             self.kept_until[key] = max(self.kept_until.get(key, -math.inf), now_s + keep_s)
         self.pages |= set(keys)
+        self.now_s = now_s
 
     def forget(self):
         for key in self.used.keys() - self.pages - {key for keys in self.queue for key in keys}:
@@ -56,13 +90,20 @@ class Model:
 
 @pytest.mark.parametrize("policy", get_args(EvictionPolicy))
 @pytest.mark.parametrize("most_queued", [0, 6])
-def test_idle_pages_go_by_the_policy_and_then_queued_prefixes_from_the_back(policy, most_queued):
-    for seed in range(25):
+@pytest.mark.parametrize(("names", "longest_pages", "seeds"), [("x", 6, 25), ("xxxyyz", 4, 5)])
+def test_borrowed_idle_pages_go_by_the_policy_and_then_queued_prefixes_from_the_back(
+    monkeypatch, policy, most_queued, names, longest_pages, seeds
+):
+    monkeypatch.setattr(shares, "EXPIRY_S", EXPIRY_S)
+    for seed in range(seeds):
         rng, model = random.Random(seed), Model(policy)
         tree = RadixTree(FullAttentionComponent(POOL_PAGES, policy))
         queued_prefixes, queue = QueuedPrefixes(tree), []
         for now_s in range(80):
-            keys = keys_of("".join(rng.choices("abc", [4, 2, 1], k=rng.randint(1, 6))))
+            name = rng.choice(names)
+            text = "".join(rng.choices("abc", [4, 2, 1], k=rng.randint(1, longest_pages)))
+            keys = [name.encode() + key for key in keys_of(text)]
+            tree.set_time(now_s)
             action = rng.random()
             if action < 0.3 and len(queue) < most_queued:
                 queue.append(queued_prefixes.add(keys))
@@ -73,7 +114,9 @@ def test_idle_pages_go_by_the_policy_and_then_queued_prefixes_from_the_back(poli
                 rng.shuffle(queue)
                 queued_prefixes.touch(reversed(queue))
             else:
-                allocation, keep_s = tree.allocate(keys), rng.choice([-20.125, 0, 10.5, 40.25])
+                tenant = tree.tenants.update(TenantShare(name, WEIGHTS[name.encode()]))
+                allocation = tree.allocate(keys, tenant)
+                keep_s = rng.choice([-20.125, 0, 10.5, 40.25])
                 assert tree.grow(allocation, len(keys))
                 tree.commit(allocation, keys)
                 tree.use(allocation, now_s, {FULL: keep_s})

@@ -190,7 +190,7 @@ def test_the_tree_against_a_naive_model(components):
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda component, alloc: component.device.allocate(),
+        lambda component, alloc: component.device.allocate(alloc.tenant),
         lambda component, alloc: component.device.allocator.free([alloc.slots[2].index]),
         lambda component, alloc: component.device.unlock(alloc.slots[2]),
         lambda component, alloc: component.device.lock(alloc.slots[2]),
