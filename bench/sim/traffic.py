@@ -7,6 +7,9 @@ from typing import Literal, NamedTuple
 from router.tenants.tenant import DEFAULT_TENANT, Tenant
 from wire.keys import PageKey
 
+# What must come within a client's timeout. The first two are streamed.
+WaitsFor = Literal["first_token", "last_token", "unstreamed"]
+
 
 class SimClient(NamedTuple):
     """The program that sends a turn. A router sees all conversations of one name as one client."""
@@ -14,8 +17,7 @@ class SimClient(NamedTuple):
     name: str = ""
     timeout_s: float | None = None  # after which it leaves, and does not try again
     states_timeout: bool = False
-    # What must come within the timeout. The first two are streamed.
-    waits_for: Literal["first_token", "last_token", "unstreamed"] = "first_token"
+    waits_for: WaitsFor = "first_token"
     retries: int = 2  # of a 429, each after its Retry-After, as in OpenAI's and Anthropic's SDKs
     router: int | None = None  # by default, conversations take the routers in turn
 

@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.harness.servers import Server
 
 
-def random_prompt(seed: int, tokens: int) -> list[int]:
+def random_prompt(seed: int | str, tokens: int) -> list[int]:
     # Ids, so that all servers see the same tokens; random, so that no prefix is cached by chance.
     return random.Random(seed).choices(range(1000, 30_000), k=tokens)
 
@@ -54,6 +54,7 @@ class Exchange:
     prompt: list[int]
     max_tokens: int
     options: dict[str, Any] = field(default_factory=dict)  # by default it is greedy and streamed
+    headers: dict[str, str] = field(default_factory=dict)
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     arrivals_s: list[float] = field(default_factory=list)  # of each token
@@ -61,6 +62,7 @@ class Exchange:
     ended_s: float | None = None  # None if the client left first
     response: httpx.Response | None = None
     summary: dict[str, Any] = field(default_factory=dict)  # the reply's `kvrelay`
+    usage: dict[str, Any] = field(default_factory=dict)
     error: str | None = None
 
 
@@ -80,7 +82,9 @@ async def ask(client: httpx.AsyncClient, exchange: Exchange) -> Exchange:
         body["stream_options"] = {"include_usage": True}
     exchange.sent_s = time.monotonic()
     try:
-        async with client.stream("POST", "/v1/completions", json=body) as response:
+        async with client.stream(
+            "POST", "/v1/completions", json=body, headers=exchange.headers
+        ) as response:
             exchange.response = response
             if not response.is_success:
                 exchange.error = f"{response.status_code} {(await response.aread()).decode()}"
@@ -98,6 +102,7 @@ def _take(exchange: Exchange, event: dict[str, Any]) -> None:
     if "error" in event:
         exchange.error = json.dumps(event)
     exchange.summary = event.get("kvrelay", {})
+    exchange.usage = event.get("usage") or exchange.usage
     for choice in event.get("choices", ()):
         exchange.token_ids += choice["token_ids"]
         exchange.arrivals_s += [time.monotonic()] * len(choice["token_ids"])

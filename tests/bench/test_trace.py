@@ -6,6 +6,7 @@ import pytest
 from bench.sim import trace
 from bench.sim.source import Case
 from bench.sim.trace import read_trace, replay
+from router.tenants.tenant import DEFAULT_TENANT, Tenant
 from wire.errors import StartupError
 from wire.settings import Settings
 
@@ -132,3 +133,18 @@ def test_a_file_that_is_no_trace_is_refused(turns_of, tmp_path, monkeypatch):
     monkeypatch.setattr(trace, "MAX_TRACE_BYTES", len(CLEAN) - 1)
     with pytest.raises(StartupError, match="too large for a trace"):
         turns_of(CLEAN)
+
+
+def test_a_rows_tenant_has_its_weight_from_the_tenants_file(tmp_path):
+    file = tmp_path / "trace.jsonl"
+    written = ["red ", 7, 7.0, "7", None, ""]
+    file.write_text("\n".join(row(time, tenant=name) for time, name in enumerate(written)))
+    traffic = replay(read_trace(file), Case(Settings("m"), tenants=(Tenant("red", 3),)))
+    tenants = [turn.tenant for [turn] in traffic.conversations]
+    assert tenants == [Tenant("red", 3), *[Tenant("7")] * 3, *[DEFAULT_TENANT] * 2]
+
+
+@pytest.mark.parametrize("tenant", [["a"], True, 1.5, "a\x1b[2J", "a" * 300])
+def test_a_tenant_that_is_no_name_is_refused_with_its_line(turns_of, tenant):
+    with pytest.raises(StartupError, match="line 2: tenant is"):
+        turns_of(f"{row()}\n{row(tenant=tenant)}")

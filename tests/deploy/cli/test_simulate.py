@@ -145,6 +145,17 @@ def test_every_workload_runs_on_its_own_cluster(name):
     assert 0 < found["hit_rate"] <= found["ideal_hit_rate"]
 
 
+def test_the_rows_of_overload_and_tenants_show_only_where_they_apply(trace, tmp_path):
+    assert not re.search("429|Goodput|Requests of|queued-req", simulate("--trace", trace).stdout)
+    tenants = written(tmp_path, "a,b.yaml", "- {name: red, keys: [r]}\n- {name: blue, keys: [b]}")
+    flags = ["--workload", "open-loop", "--load", 0.005, "--tenants", tenants, "--routers", 2]
+    text = simulate(*flags, "--client-timeout", "0.001,60").stdout
+    assert re.search(r"Goodput, requests/s +│ +0.00 │ +0.\d[1-9]", text)
+    assert re.search(r"Requests of red +│ +4 │ +4 │\n│ +completed +│ +0 │ +4", text)
+    with pytest.raises(StartupError, match="would overwrite"):
+        simulate(*flags, "--html", tenants)
+
+
 def test_the_table_says_that_it_is_simulated_and_cuts_no_run(trace):
     text = simulate("--trace", trace, "--prefill", "1,2,3,4,5", columns=60).stdout
     assert text.startswith(f"Simulated, not measured: {NAME}")

@@ -43,6 +43,15 @@ def test_no_store_is_one_run_beside_stores_of_several_sizes():
     assert [case.settings.store_size for case in cases] == [None, 1 << 30, 2 << 30]
 
 
+def test_a_routers_limits_hold_only_where_they_are_stated():
+    [unstated] = cases_of()
+    [stated] = list_cases(
+        TRACE, {"max_queued_requests": ["9"]}, {"KVRELAY_REQUEST_TIMEOUT": "5"}, None
+    )
+    assert (stated.settings.max_queued_requests, stated.settings.request_timeout) == (9, 5)
+    assert min(unstated.settings.max_queued_requests, unstated.settings.request_timeout) > 10**9
+
+
 def test_a_size_is_enough_to_ask_for_a_store():
     (case,) = cases_of(store_size="1GiB")
     assert (case.settings.store, case.settings.store_size) == ("file", 1 << 30)
@@ -83,6 +92,10 @@ def test_thousands_are_not_read_as_several_values(name, text):
         ({"prefill": "4,"}, "--prefill is ''"),
         ({"load": "0,5"}, "--load is '0'"),
         ({"load": "nan"}, "--load is 'nan'"),
+        ({"routers": "0"}, "--routers is '0'"),
+        ({"client_timeout": "8s"}, "--client-timeout is '8s'"),
+        ({"max_queued_requests": "1,500"}, "could separate thousands"),
+        ({"tenants": "/absent.yaml"}, "cannot read /absent.yaml"),
         ({"seed": "one"}, "--seed is 'one'"),
         ({"prefill_cache_tokens": "100"}, "less than one page of 512"),
         ({"store": "none", "store_size": "8GiB"}, "no store to size"),

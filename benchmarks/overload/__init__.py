@@ -1,0 +1,1 @@
+"""Overload and tenants. Each scenario runs on a simulated cluster or a live one."""
