@@ -7,7 +7,7 @@ import httpx
 
 from router.http.protocol import MAX_HEADER_BYTES
 from tests.models import random_prompt
-from tests.observing import PATIENCE_S
+from tests.observing import PATIENCE_S, wait_until
 from wire.logs import LogFormatter
 
 PROMPT = random_prompt(0, 100)
@@ -26,6 +26,23 @@ def test_a_key_hits_only_its_own_pages_in_every_tier(files, make_rig):
         assert {**other.kvrelay, "timings_ms": None} == {**first.kvrelay, "timings_ms": None}
         rig.client.api_key = KEYS[0]
         assert rig.checked(PROMPT, 2).hits == {tiers[index]: 96}
+
+
+def test_a_rotated_key_keeps_its_stored_pages_through_cache_secret(files, make_rig, tmp_path):
+    file = tmp_path / "tenants.yaml"
+    file.write_text(f"- {{name: a, keys: {KEYS[0]}}}")
+    rig = make_rig(tenants=str(file), **files)
+    assert rig.checked(PROMPT, 2).hits == {}
+    rig.flush("device", "host")
+
+    file.write_text(
+        f"- {{name: a, keys: new, cache_secret: {KEYS[0]}}}\n- {{name: b, keys: other}}"
+    )
+    old = {"authorization": f"Bearer {KEYS[0]}"}
+    wait_until(lambda: rig.http.get("/v1/models", headers=old).status_code == 401)
+    for key, hits in (("other", {}), ("new", {"store": 96})):
+        rig.client.api_key = key
+        assert rig.checked(PROMPT, 2).hits == hits
 
 
 def test_logs_follow_a_request_and_hold_no_text_or_key(make_rig, caplog):
@@ -68,6 +85,7 @@ def test_logs_follow_a_request_and_hold_no_text_or_key(make_rig, caplog):
     assert ending.fields | {"duration_ms": 0} == {
         "status": 200,
         "code": None,
+        "tenant": "key-5a6256dd",
         "prompt_tokens": good["usage"]["prompt_tokens"],
         "cached_tokens": 0,
         "output_tokens": 24,

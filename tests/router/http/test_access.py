@@ -10,7 +10,10 @@ from typer.testing import CliRunner
 
 from deploy.cli.main import app
 from router.api.usage import TokenUsage
+from router.http.auth import caller_of
+from router.tenants.tenant import Tenant
 from router.text.tokenizer import Tokenizer
+from tests.observing import wait_until
 from tests.router.rig import CHAT, TEXT, body_for
 from wire.logs import LogFormatter
 from wire.members import ClusterMember
@@ -71,6 +74,44 @@ def test_no_cache_salt_reaches_another_keys_pages(make_rig):
     assert not any(b"key-" in submit.SerializeToString() for submit in rig.decode.submits)
     keyless = make_rig(prefill=[])
     assert [salt(keyless, "key-a", text) for text in ("", "mine")] == ["", "mine"]
+
+
+def test_a_tenants_file_alone_requires_keys_and_is_reloaded(make_rig, tmp_path, monkeypatch):
+    monkeypatch.setattr("router.tenants.registry.POLL_INTERVAL_S", 0.01)
+    file = tmp_path / "tenants.yaml"
+    file.write_text("- {name: a, keys: [key-a, key-b], weight: 2}")
+    rig = make_rig(prefill=[], tenants=str(file))
+    tenants = []
+
+    def spy(scope):
+        tenants.append(caller_of(scope).tenant)
+        return caller_of(scope)
+
+    def post(key):
+        return rig.http.post(TEXT, json=body_for(TEXT), headers=bearer(key)).status_code
+
+    def salt(key):
+        assert post(key) == 200
+        return rig.decode.submits[-1].cache_salt
+
+    def save(text):
+        file.with_suffix(".new").write_text(text)
+        file.with_suffix(".new").rename(file)
+
+    monkeypatch.setattr("router.http.endpoint.caller_of", spy)
+    assert [rig.post(TEXT).status_code, post("key-new")] == [401, 401]
+    old_salt = salt("key-a")
+    assert salt("key-b") != old_salt
+    assert tenants[-1] == Tenant("a", 2)
+
+    save("- {name: a, keys: [key-b, key-new], cache_secret: key-a, max_queued_requests: 9}")
+    wait_until(lambda: post("key-a") == 401)
+    assert salt("key-new") == salt("key-b") == old_salt
+    assert tenants[-1] == Tenant("a", max_queued_requests=9)
+
+    save("")
+    wait_until(lambda: rig.app.tenant_registry.reload_failed)
+    assert [rig.post(TEXT).status_code, post("key-new")] == [401, 200]
 
 
 def test_chat_and_status_send_their_keys(make_rig):
