@@ -11,8 +11,15 @@ const TENANT_COLUMNS = {
   "prompt tokens": ({ recent }) => whole(recent.get("prompt")),
   "cached tokens": ({ recent }) => whole(recent.get("cached")),
   "output tokens": ({ recent }) => whole(recent.get("generation")),
-  "TTFT p90": ({ recent }) => (recent.get(Infinity) ? duration(quantileS(recent, 0.9)) : "–"),
+  "TTFT p90": ({ recent }) => (recent.get(Infinity) ? quantileBound(recent, 0.9) : "–"),
 };
+
+/** A tenant's buckets are too wide to interpolate in. */
+function quantileBound(counts, share) {
+  const boundsS = [...counts.keys()].filter(Number.isFinite);
+  const highS = boundsS.find((bound) => counts.get(bound) >= share * counts.get(Infinity));
+  return highS ? `≤ ${duration(highS)}` : `> ${duration(boundsS.at(-1))}`;
+}
 
 function readTenants(text) {
   const series = parseSeries(text);

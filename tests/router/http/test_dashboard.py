@@ -325,7 +325,8 @@ def test_tenants_are_shown_only_once_the_admin_key_is_given(make_rig, tab, tmp_p
     complete(rig, 100, 80)
     tab.poll()
     search, idle = tab.tenants().values()
-    assert seconds(search.pop("TTFT p90")) > 0
+    waited_s = rig.metric("time_to_first_token_seconds_sum")
+    assert waited_s <= seconds(search.pop("TTFT p90").removeprefix("≤ ")) <= max(0.1, 5 * waited_s)
     assert {column: figure for column, figure in search.items() if figure != "0"} == {
         "weight": "3",
         "completed": "1",
