@@ -2,9 +2,10 @@
 
 from typing import NamedTuple
 
-from engine.scheduler.base import LOADING, RUNNING, RequestRejected, ScheduledTokens, Scheduler
+from engine.scheduler.base import LOADING, RUNNING, RequestRejected, Scheduler
 from engine.scheduler.policy import Policies
-from engine.scheduler.request import Request
+from engine.scheduler.request import Request, ScheduledTokens
+from engine.scheduler.shares import RoomShares
 from kvstore.cache_manager import CacheManager
 from wire.keys import pages_for
 
@@ -14,6 +15,7 @@ TRANSFER = "transfer"  # has pages, and a pull is filling them
 # Admission leaves room for this much more output from every admitted request. Reserving all of
 # max_tokens would idle most of the pool, and reserving none would retract at every page.
 HEADROOM_TOKENS = 128
+KEPT_FREE_SHARE = 1 / 32
 
 # A chat's next turn may follow at once, and its prefill worker finds the answer only in the store.
 # So an answer's end waits for the write of its last page, but no longer than this.
@@ -46,8 +48,11 @@ class DecodeScheduler(Scheduler):
         chunk_tokens: int,
         max_running_requests: int,
         policies: Policies,
+        attention_share: float = 0.0,
     ) -> None:
-        super().__init__(cache, page_size, chunk_tokens, max_running_requests, policies)
+        limits = (page_size, chunk_tokens, max_running_requests)
+        super().__init__(cache, *limits, policies, attention_share)
+        self._spare_pages = 0  # the admitted requests' headroom, during a plan
         self._expected: set[Request] = set()  # not yet pulling; a prefill worker has the prompt
         self._pulls: list[TransferRequest] = []
 
@@ -103,20 +108,24 @@ class DecodeScheduler(Scheduler):
         return sorted(self.queues[RUNNING].values(), key=lambda request: request.arrival)
 
     def _grow_running(self) -> bool:
-        """Finds a page for each request's newest token, retracting the youngest if it must.
+        """Finds a page for each request's newest token, retracting others if it must.
 
         Returns False if even the oldest has none. Then pulls and loads hold the rest, and end.
         """
-        running = self._running_by_age()
-        for request in running:  # shrinks from its end
+        for request in self._running_by_age():
             if request.computed_tokens % self.page_size:
                 continue  # its newest token shares a page with the one before
             total_pages = pages_for(request.total_tokens, self.page_size)
             while request.allocation and not self.cache.grow(request.allocation, total_pages):
-                if len(running) == 1:
+                if (victim := self._next_to_retract(self._room_shares())) is None:
                     return False
-                self._retract(running.pop())
+                self._retract(victim)
         return True
+
+    def _next_to_retract(self, room: RoomShares) -> Request | None:
+        """The youngest of the tenant that holds the most, but never the oldest of all."""
+        others = self._running_by_age()[1:]
+        return max(others, key=lambda r: (room.of(r.tenant.name), r.arrival), default=None)
 
     def _retract(self, request: Request) -> None:
         self.retractions += 1
@@ -133,20 +142,57 @@ class DecodeScheduler(Scheduler):
     def _reserve(self) -> None:
         if not self.queues[RESERVATION]:
             return
-        admitted = [r for name in self.QUEUES[1:] for r in self.queues[name].values()]
-        spare_pages = sum(map(self._headroom_pages, admitted))
-        for request in self._candidates(self._max_running_requests - len(admitted)):
-            headroom_pages = spare_pages + self._headroom_pages(request)
-            if request in self._expected:
-                if self._allocate(request, request.keys, headroom_pages, self._start_pull) is None:
-                    return
-            elif not self._step_has_room():
-                return
-            elif self._waits_for_store(request):
-                continue
-            elif not self._admit(request, headroom_pages):
-                return
-            spare_pages = headroom_pages
+        if self.admitted_requests >= self.max_running_requests:
+            running = (request.tenant.name for request in self.queues[RUNNING].values())
+            if len({*running, *self._policy_queue.tenant_names}) == 1:
+                return  # nobody could take a row back
+        self._spare_pages = sum(map(self._headroom_pages, self._admitted()))
+        self._admit_queued(self._take_room)
+
+    def _take_room(self, request: Request, room: RoomShares) -> bool:
+        """Takes back room that was lent, from tenants that would still hold no less than this."""
+        while not self._fit(request):
+            # A request also waits while another loads its prefix, and then more room is no help.
+            if self._loads or not room.is_shared(request):
+                return False
+            victim = self._next_to_retract(room)
+            if victim is None or room.excluding(victim) < room.including(request):
+                return False
+            room.remove(victim)
+            self._spare_pages -= self._headroom_pages(victim)
+            self._retract(victim)
+        return True
+
+    def _fit(self, request: Request) -> bool:
+        kept_rows, kept_pages = self._kept_free(request)
+        if self.admitted_requests + kept_rows >= self.max_running_requests:
+            return False
+        spare_pages = self._spare_pages + self._headroom_pages(request)
+        if request in self._expected:
+            pages = spare_pages + kept_pages
+            fits = self._allocate(request, request.keys, pages, self._start_pull) is not None
+        else:
+            fits = self._admit(request, spare_pages)
+        if fits:
+            self._spare_pages = spare_pages
+        return fits
+
+    def _kept_free(self, request: Request) -> tuple[int, int]:
+        """The rows and pages that a request must leave, as it would only wait for prefill in them.
+
+        A reservation cannot be retracted. So without these, a short prompt or another tenant could
+        not reach its prefill worker before some long prompt had been computed.
+        """
+        pulling = self.queues[TRANSFER].values()
+        if request.overtook or request not in self._expected:
+            return 0, 0
+        if len(pulling) <= len(self.queues[RUNNING]):
+            return 0, 0
+        if not any(other.tenant.name == request.tenant.name for other in pulling):
+            return 0, 0
+        sizes = (self.max_running_requests, self.cache.device_pages)
+        rows, pages = (int(KEPT_FREE_SHARE * size) for size in sizes)
+        return rows, pages
 
     def _start_pull(self, request: Request) -> None:
         self._expected.remove(request)

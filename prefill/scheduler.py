@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from engine.scheduler.base import LOADING, RUNNING, RequestRejected, ScheduledTokens, Scheduler
+from engine.scheduler.base import LOADING, RUNNING, RequestRejected, Scheduler
 from engine.scheduler.policy import Policies
-from engine.scheduler.request import Request
+from engine.scheduler.request import Request, ScheduledTokens
+from engine.scheduler.shares import RoomShares
 from kvstore.cache_manager import CacheManager
 from wire.keys import pages_for
 
@@ -35,8 +36,10 @@ class PrefillScheduler(Scheduler):
         chunk_tokens: int,
         max_running_requests: int,
         policies: Policies,
+        attention_share: float = 0.0,
     ) -> None:
-        super().__init__(cache, page_size, chunk_tokens, max_running_requests, policies)
+        limits = (page_size, chunk_tokens, max_running_requests)
+        super().__init__(cache, *limits, policies, attention_share)
         # The first page that decode lacks, for each reserved request with an offer still to come.
         self._next_page: dict[Request, int] = {}
         self._hybrid_first_pages: dict[Request, Mapping[str, int]] = {}  # likewise
@@ -83,13 +86,15 @@ class PrefillScheduler(Scheduler):
         super().release(request)
 
     def _plan(self) -> list[ScheduledTokens]:
-        rows = self._max_running_requests - len(self.queues[LOADING]) - len(self.queues[RUNNING])
-        for request in self._candidates(rows if self._step_has_room() else 0):
-            if self._waits_for_store(request):
-                continue
-            if not (self._admit(request) and self._step_has_room()):
-                break
+        if self.queues[WAITING] and self._has_row():
+            self._admit_queued(self._take_room)
         return self._build_batch(list(self.queues[RUNNING].values()))
+
+    def _has_row(self) -> bool:
+        return len(self.queues[LOADING]) + len(self.queues[RUNNING]) < self.max_running_requests
+
+    def _take_room(self, request: Request, room: RoomShares) -> bool:
+        return self._has_row() and self._admit(request)
 
     def _check_fits(self, request: Request) -> None:
         if request.prompt_tokens > self.pool_tokens:

@@ -40,7 +40,7 @@ class Flush(_message.Message):
     def __init__(self, id: _Optional[int] = ..., tiers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("request_id", "prompt", "cache_salt", "sampling", "max_tokens", "stop_token_ids", "prefill_address", "priority", "lineage", "log_id", "output_tokens", "suspect", "steering", "scores_prompt", "unhurried")
+    __slots__ = ("request_id", "prompt", "cache_salt", "sampling", "max_tokens", "stop_token_ids", "prefill_address", "priority", "lineage", "log_id", "output_tokens", "suspect", "steering", "scores_prompt", "unhurried", "tenant", "tenant_weight")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
@@ -56,6 +56,8 @@ class Submit(_message.Message):
     STEERING_FIELD_NUMBER: _ClassVar[int]
     SCORES_PROMPT_FIELD_NUMBER: _ClassVar[int]
     UNHURRIED_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    TENANT_WEIGHT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
@@ -71,7 +73,9 @@ class Submit(_message.Message):
     steering: Steering
     scores_prompt: bool
     unhurried: bool
-    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., prefill_address: _Optional[str] = ..., priority: _Optional[int] = ..., lineage: _Optional[_Union[Lineage, _Mapping]] = ..., log_id: _Optional[str] = ..., output_tokens: _Optional[int] = ..., suspect: bool = ..., steering: _Optional[_Union[Steering, _Mapping]] = ..., scores_prompt: bool = ..., unhurried: bool = ...) -> None: ...
+    tenant: str
+    tenant_weight: float
+    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., prefill_address: _Optional[str] = ..., priority: _Optional[int] = ..., lineage: _Optional[_Union[Lineage, _Mapping]] = ..., log_id: _Optional[str] = ..., output_tokens: _Optional[int] = ..., suspect: bool = ..., steering: _Optional[_Union[Steering, _Mapping]] = ..., scores_prompt: bool = ..., unhurried: bool = ..., tenant: _Optional[str] = ..., tenant_weight: _Optional[float] = ...) -> None: ...
 
 class Steering(_message.Message):
     __slots__ = ("logit_bias", "presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens", "grammar")
@@ -127,18 +131,67 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("info", "outputs", "stats", "flushed", "cache")
+    __slots__ = ("info", "outputs", "stats", "flushed", "cache", "load")
     INFO_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     FLUSHED_FIELD_NUMBER: _ClassVar[int]
     CACHE_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
     info: WorkerInfo
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     stats: Stats
     flushed: _containers.RepeatedCompositeFieldContainer[Flushed]
     cache: CacheEvents
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., flushed: _Optional[_Iterable[_Union[Flushed, _Mapping]]] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ...) -> None: ...
+    load: Load
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., flushed: _Optional[_Iterable[_Union[Flushed, _Mapping]]] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ...) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ("attention_share", "work_token_s", "decode_step_s", "decode_rows", "least_step_s", "max_requests", "admitted_requests", "free_tokens", "step_s", "started", "other_routers")
+    class StartedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    ATTENTION_SHARE_FIELD_NUMBER: _ClassVar[int]
+    WORK_TOKEN_S_FIELD_NUMBER: _ClassVar[int]
+    DECODE_STEP_S_FIELD_NUMBER: _ClassVar[int]
+    DECODE_ROWS_FIELD_NUMBER: _ClassVar[int]
+    LEAST_STEP_S_FIELD_NUMBER: _ClassVar[int]
+    MAX_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    ADMITTED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    FREE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STEP_S_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    OTHER_ROUTERS_FIELD_NUMBER: _ClassVar[int]
+    attention_share: float
+    work_token_s: float
+    decode_step_s: float
+    decode_rows: float
+    least_step_s: float
+    max_requests: int
+    admitted_requests: int
+    free_tokens: int
+    step_s: float
+    started: _containers.ScalarMap[str, float]
+    other_routers: _containers.RepeatedCompositeFieldContainer[TenantBacklog]
+    def __init__(self, attention_share: _Optional[float] = ..., work_token_s: _Optional[float] = ..., decode_step_s: _Optional[float] = ..., decode_rows: _Optional[float] = ..., least_step_s: _Optional[float] = ..., max_requests: _Optional[int] = ..., admitted_requests: _Optional[int] = ..., free_tokens: _Optional[int] = ..., step_s: _Optional[float] = ..., started: _Optional[_Mapping[str, float]] = ..., other_routers: _Optional[_Iterable[_Union[TenantBacklog, _Mapping]]] = ...) -> None: ...
+
+class TenantBacklog(_message.Message):
+    __slots__ = ("name", "weight", "requests", "unanswered", "work")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    UNANSWERED_FIELD_NUMBER: _ClassVar[int]
+    WORK_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    weight: float
+    requests: int
+    unanswered: int
+    work: float
+    def __init__(self, name: _Optional[str] = ..., weight: _Optional[float] = ..., requests: _Optional[int] = ..., unanswered: _Optional[int] = ..., work: _Optional[float] = ...) -> None: ...
 
 class CacheEvents(_message.Message):
     __slots__ = ("sequence", "snapshot", "device", "host", "evicted", "trailing")

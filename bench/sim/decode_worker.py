@@ -22,8 +22,7 @@ from decode.handoff import (
 )
 from decode.last_outputs import LastOutputs
 from decode.scheduler import LAST_WRITE_WAIT_S, RESERVATION, DecodeScheduler
-from engine.scheduler.base import ScheduledTokens
-from engine.scheduler.request import Request
+from engine.scheduler.request import Request, ScheduledTokens
 from wire import relay_pb2 as pb
 
 # Repeats end with the first answer that does, and at the next step if a message comes. So they

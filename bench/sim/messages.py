@@ -9,6 +9,7 @@ from bench.sim.network import End
 from bench.sim.traffic import SimTurn
 from kvstore.request_state import Hits
 from wire import relay_pb2 as pb
+from wire.load import LoadReport
 from wire.prefix_history import PrefixHistory
 from wire.reports import KVEvents, MeasuredSpeeds, PotentialHitTokens
 
@@ -57,6 +58,7 @@ class SimUpdate(NamedTuple):
     speeds: MeasuredSpeeds
     outputs: list[SimOutput]
     draining: bool
+    load: LoadReport
 
 
 # ---- Between a decode worker and a prefill worker

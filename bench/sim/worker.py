@@ -19,11 +19,13 @@ from bench.sim.messages import (
 from bench.sim.network import End
 from bench.sim.world import SimStep, World
 from engine.scheduler.base import Scheduler
-from engine.scheduler.request import Request
+from engine.scheduler.request import Request, ScheduledTokens
 from engine.worker.drain import Drain
+from engine.worker.load_reporter import LoadReporter
 from engine.worker.router_streams import KVEventPublisher
 from kvstore.request_state import RequestCacheState
 from kvstore.tiering.ops import Backup, Op, OpStatus
+from wire.load import LoadReport
 from wire.reports import KVEvents
 from wire.settings import Role
 
@@ -40,6 +42,7 @@ _LAST_TICK_S = 3600.0
 class SimRouterStream:
     call: End
     outputs: list[SimOutput] = field(default_factory=list)  # not yet sent
+    load: LoadReport | None = None  # as last sent
 
 
 @dataclass(eq=False, slots=True)
@@ -63,6 +66,7 @@ class SimWorker(ABC, Generic[SchedulerT]):
         self._clock = world.clock
         self._cache = scheduler.cache
         self._kv_events = KVEventPublisher(scheduler.cache.tree)
+        self._load_reporter = LoadReporter(scheduler)
         self._executor = world.new_executor(
             world.clock, world.profile, scheduler.page_size, world.store, self._reported
         )
@@ -142,7 +146,7 @@ class SimWorker(ABC, Generic[SchedulerT]):
         for order in self._cache.take_orders(now_s):
             self._executor.start(order)
         self._start_io()
-        self._publish()
+        self._publish(plan)
         if plan:
             each_s = self._world.profile.step_time_s([scheduled[1:3] for scheduled in plan])
             self._step = SimStep(plan, self._executor.backed_up_s if fenced else now_s, each_s)
@@ -167,20 +171,21 @@ class SimWorker(ABC, Generic[SchedulerT]):
         for req_state in list(self.req_states.values()):
             self._release(req_state)
 
-    def _publish(self) -> None:
+    def _publish(self, plan: list[ScheduledTokens]) -> None:
         if metrics := self._world.metrics:
             metrics.queues_are(self.id, self.scheduler.queues)
         cache = self._kv_events.take()
+        self._load_reporter.update(plan, self.req_states.values(), len(self._routers))
         for router in self._routers:
-            if cache is not None or router.outputs:
+            load = self._load_reporter.report_for(router)
+            if cache is not None or router.outputs or load != router.load:
                 self._send(router, cache)
 
     def _send(self, router: SimRouterStream, cache: KVEvents | None) -> None:
         outputs = router.outputs.copy()
         router.outputs.clear()
-        router.call.send(
-            SimUpdate(cache, self.scheduler.speeds(), outputs, self._drain is not None)
-        )
+        router.load, speeds = self._load_reporter.report_for(router), self.scheduler.speeds()
+        router.call.send(SimUpdate(cache, speeds, outputs, self._drain is not None, router.load))
 
     def _attach(self, router: SimRouterStream) -> None:
         self._routers.append(router)

@@ -9,8 +9,7 @@ from bench.sim.executor import SimExecutor, SimStore
 from bench.sim.hardware import Profile
 from bench.sim.network import Network
 from bench.sim.results.metrics import SimMetrics
-from engine.scheduler.base import ScheduledTokens
-from engine.scheduler.request import Request
+from engine.scheduler.request import Request, ScheduledTokens
 
 
 @dataclass(slots=True)

@@ -121,10 +121,10 @@ class LoadedWorker:
         tier_policies = (settings.write_policy, settings.prefetch_policy, settings.eviction_policy)
         cache = CacheManager(sizes, records is not None, *tier_policies)
         limits = (settings.page_size, self._chunk_tokens, settings.max_running_requests)
-        policies = Policies.of(settings)
+        rules = (*limits, Policies.of(settings), model.config.attention_share)
         if role == "prefill":
-            return PrefillWorker(PrefillScheduler(cache, *limits, policies), ranks, settings)
-        return DecodeWorker(DecodeScheduler(cache, *limits, policies), ranks, settings)
+            return PrefillWorker(PrefillScheduler(cache, *rules), ranks, settings)
+        return DecodeWorker(DecodeScheduler(cache, *rules), ranks, settings)
 
     def _runner(self, pools: Mapping[str, torch.Tensor]) -> Runner:
         if self.gpu is None:

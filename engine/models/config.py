@@ -76,6 +76,16 @@ class ModelConfig:
         """In the matrices of all layers, beside which norms and biases are nothing."""
         return self._layer_weights(ranks=1)
 
+    @property
+    def attention_share(self) -> float:
+        """The arithmetic of attending to one earlier token, over that of a token's matrices."""
+        weights, experts = self.layer_weights, self.arch.experts
+        if experts:
+            unchosen = experts.experts - experts.experts_per_token
+            expert_weights = 3 * experts.inner_size * self.hidden_size
+            weights -= len(self.arch.expert_layers) * unchosen * expert_weights
+        return 2 * self.layer_components.count(FULL) * self.heads * self.head_dim / weights
+
     def tp_sizes(self) -> list[int]:
         """The numbers of ranks at which each gets equally many query heads, and their KV heads."""
         return [

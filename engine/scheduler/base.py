@@ -9,8 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
+from engine.scheduler.admission import Admission, AdmissionRound
+from engine.scheduler.batch import BatchBuilder
 from engine.scheduler.policy import InBatchPrefixes, Policies, SchedulePolicyQueue, fork_pages
-from engine.scheduler.request import Request
+from engine.scheduler.request import Request, ScheduledTokens
+from engine.scheduler.shares import RoomShares
+from engine.scheduler.timing import StepTimes
 from kvstore.cache_manager import CacheManager
 from kvstore.request_state import AllocationResult, Hits
 from kvstore.tiering.ops import Op, OpStatus
@@ -23,15 +27,6 @@ RUNNING = "running"
 
 class RequestRejected(Exception):
     """A request that this worker could never finish. The message is for the client."""
-
-
-class ScheduledTokens(NamedTuple):
-    """Tokens of one request to compute in the next step."""
-
-    request: Request
-    start_token: int
-    end_token: int
-    samples: bool  # it reaches the request's last token
 
 
 class _Loading(NamedTuple):
@@ -52,21 +47,32 @@ class Scheduler(ABC):
         chunk_tokens: int,
         max_running_requests: int,
         policies: Policies,
+        attention_share: float = 0.0,
     ) -> None:
+        """`attention_share` is as in wire/load.py. It affects only what routers are told."""
         self.cache = cache
         self.page_size = page_size
         self.pool_tokens = cache.device_pages * page_size
         self.queues: dict[str, dict[str, Request]] = {name: {} for name in self.QUEUES}
+        first_admitted = self.QUEUES.index(self.ADMITTING_QUEUE) + 1
+        self._admitted_queues = [self.queues[name] for name in self.QUEUES[first_admitted:]]
         self.retractions = 0
         self.now_s = 0.0  # the worker sets it before it reports anything
+        self.max_running_requests = max_running_requests
+        self.step_times = StepTimes(attention_share)
         self._chunk_tokens = chunk_tokens
-        self._max_running_requests = max_running_requests
         self._in_batch_prefix = policies.in_batch_prefix
-        self._policy_queue = SchedulePolicyQueue(policies, cache.queued_prefixes)
-        self._decode_step_s = 0.0
+        self._policy_queue = SchedulePolicyQueue(policies, cache.queued_prefixes, page_size)
+        self._batches = BatchBuilder(cache, chunk_tokens, self.step_times)
+        self._small_awaited = False
         self._arrivals = 0
         self._loads: dict[Op, _Loading] = {}
         self._loaded: list[_Loading] = []
+
+    @property
+    def admitted_requests(self) -> int:
+        """Those that hold pages."""
+        return sum(map(len, self._admitted_queues))
 
     def add(self, request: Request) -> None:
         """Queues a request, or raises RequestRejected."""
@@ -117,8 +123,10 @@ class Scheduler(ABC):
         tokens = sum(scheduled.end_token - scheduled.start_token for scheduled in batch)
         if tokens > len(batch):
             self.cache.rates.compute.add(tokens / self.page_size, elapsed_s)
+            self.step_times.add_prompt_step(batch, elapsed_s)
+            self._batches.prompts_took(elapsed_s)
         else:
-            self._decode_step_s = (3 * (self._decode_step_s or elapsed_s) + elapsed_s) / 4
+            self.step_times.add_decode_step(len(batch), elapsed_s)
 
     def transfer_took(self, tokens: int, elapsed_s: float) -> None:
         self.cache.rates.transfer.add(tokens / self.page_size, elapsed_s)
@@ -130,8 +138,20 @@ class Scheduler(ABC):
             load_token_s=rates.load.page_s / page_size,
             store_token_s=rates.store.page_s / page_size,
             transfer_token_s=rates.transfer.page_s / page_size,
-            decode_step_s=self._decode_step_s,
+            decode_step_s=self.step_times.decode_step_s,
         )
+
+    def work_left(self, request: Request) -> float:
+        """What this worker has yet to compute of its prompt, counted as in wire/load.py."""
+        if not self._computes(request):
+            return 0.0
+        if request.allocation is None:
+            start = request.total_tokens - self._policy_queue.uncached_tokens(request)
+        elif request.queue in (LOADING, RUNNING):
+            start = max(request.computed_tokens, (request.found_pages or 0) * self.page_size)
+        else:
+            return 0.0
+        return self.step_times.work(min(start, request.prompt_tokens), request.prompt_tokens)
 
     def time_in_s(self, request: Request, queue: str) -> float:
         current_s = self.now_s - request.entered_s if request.queue == queue else 0.0
@@ -155,24 +175,42 @@ class Scheduler(ABC):
             self.cache.enqueue(request.cache_state, self._reusable_keys(request))
             self._policy_queue.add(request, admissible=queue == self.ADMITTING_QUEUE)
 
-    def _candidates(self, rows: int) -> Iterator[Request]:
-        """The next requests in line, but for those that wait for another to compute their prefix.
+    def _admitted(self) -> Iterator[Request]:
+        return chain.from_iterable(queue.values() for queue in self._admitted_queues)
 
-        The caller may admit each before it takes the next.
-        """
-        if rows <= 0 or not self.queues[self.ADMITTING_QUEUE]:
-            return
+    def _room_shares(self) -> RoomShares:
+        return RoomShares(self._admitted(), self.max_running_requests, self.pool_tokens)
+
+    def _admit_queued(self, take_room: Callable[[Request, RoomShares], bool]) -> None:
+        """`take_room` gives a request its row and pages, or says that there are none for it."""
+        room = self._room_shares()
+        running = self.queues[RUNNING].values()
+        admission = AdmissionRound(
+            self._policy_queue, room, running, self._chunk_tokens, self._computes
+        )
         in_batch = InBatchPrefixes(self.cache.queued_prefixes, self.page_size)
         if self._in_batch_prefix:
             in_batch.add(*self._computing())
-        for request in self._policy_queue.in_order():
-            if self._computes(request) and in_batch.would_share_with(request):
-                continue
-            yield request
-            if not (rows := rows - 1):
-                return
+
+        def admit(request: Request) -> Admission:
+            tokens = self._policy_queue.uncached_tokens(request)
+            if self._computes(request):
+                if in_batch.would_share_with(request):
+                    return Admission.SKIPPED
+                if self._waits_for_store(request):
+                    self._small_awaited |= self._batches.is_small(tokens)
+                    return Admission.SKIPPED
+            if not take_room(request, room):
+                return Admission.NO_ROOM
             if self._in_batch_prefix and request.queue in (LOADING, RUNNING):
                 in_batch.add(request)
+            if request.queue == RUNNING and request.pending_tokens > 1:
+                admission.runs(request)
+            elif request.queue == LOADING and self._computes(request):
+                self._small_awaited |= self._batches.is_small(tokens)
+            return Admission.ADMITTED
+
+        admission.run(admit)
 
     def _computing(self) -> Iterator[Request]:
         return chain(self.queues[LOADING].values(), self.queues[RUNNING].values())
@@ -201,11 +239,6 @@ class Scheduler(ABC):
         self._prefetch(request)
         return not self.cache.is_ready(request.cache_state, self.now_s)
 
-    def _step_has_room(self) -> bool:
-        """A request is matched only once it can run, to find what those ahead have just cached."""
-        pending = (other.pending_tokens for other in self.queues[RUNNING].values())
-        return sum(tokens for tokens in pending if tokens > 1) < self._chunk_tokens
-
     def _allocate(
         self,
         request: Request,
@@ -228,7 +261,8 @@ class Scheduler(ABC):
         ends = (request.prompt_tokens - 1, request.prompt_tokens)
         self.cache.add_checkpoints(result.allocation, *(end // self.page_size for end in ends))
         request.allocation, request.found_pages = result.allocation, sum(result.hit_pages)
-        self._policy_queue.admitted(request)
+        uncached_tokens = request.total_tokens - request.found_pages * self.page_size
+        self._policy_queue.admitted(request, uncached_tokens)
         self.cache.predict(
             request.cache_state, len(request.keys), request.prefix_history, self.now_s
         )
@@ -257,22 +291,10 @@ class Scheduler(ABC):
     def _run(self, request: Request) -> None:
         self._move(request, RUNNING)
 
-    def _build_batch(self, requests: Sequence[Request]) -> list[ScheduledTokens]:
-        """One token for each decoding request, and a chunk shared by the others in order."""
-        batch = []
-        budget_tokens = self._chunk_tokens
-        for request in requests:
-            start, pending_tokens = request.computed_tokens, request.pending_tokens
-            tokens = min(pending_tokens, budget_tokens) if pending_tokens > 1 else pending_tokens
-            end = start + tokens
-            if end == start:
-                continue
-            if self.cache.uses_checkpoints:
-                end = self.cache.begin_step(request.held_allocation, start, end)
-            if pending_tokens > 1:
-                budget_tokens -= end - start
-            batch.append(ScheduledTokens(request, start, end, end == request.total_tokens))
-        return batch
+    def _build_batch(self, running: Sequence[Request]) -> list[ScheduledTokens]:
+        small_awaited, self._small_awaited = self._small_awaited, False
+        queued_tenants = self._policy_queue.tenant_names
+        return self._batches.build(running, queued_tenants, small_awaited=small_awaited)
 
     def _computed_keys(self, request: Request) -> list[PageKey]:
         return request.keys[: request.computed_tokens // self.page_size]

@@ -1,17 +1,20 @@
-"""Which queued request is admitted next.
+"""The order of each tenant's queued requests.
 
-The schedule policy orders the queue, and the cache evicts queued prefixes in the reverse of that
+The schedule policy orders a queue, and the cache evicts queued prefixes in the reverse of that
 order. With in-batch prefix caching, a request also waits for another that is computing its prefix.
 """
 
 import math
 import random
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, zip_longest
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from engine.scheduler.request import Request
+from engine.scheduler.shares import FairQueue
 from kvstore.radix.node import QueuedPrefix
 from kvstore.radix.queued_prefixes import QueuedPrefixes
 from wire.keys import PageKey, equal_pages
@@ -43,79 +46,137 @@ class _SortedQueue:
 
     def __init__(self, rank: Callable[[Request], _Rank]) -> None:
         self.requests: list[Request] = []
+        self.ranks: dict[Request, _Rank] = {}
         self._rank = rank
-        self._ranks: dict[Request, _Rank] = {}
 
     def add(self, request: Request) -> None:
-        self._ranks[request] = self._rank(request)
-        insort(self.requests, request, key=self._ranks.__getitem__)
+        self.ranks[request] = self._rank(request)
+        insort(self.requests, request, key=self.ranks.__getitem__)
 
     def discard(self, request: Request) -> None:
-        if request in self._ranks:
-            rank_of = self._ranks.__getitem__
+        if request in self.ranks:
+            rank_of = self.ranks.__getitem__
             del self.requests[bisect_left(self.requests, rank_of(request), key=rank_of)]
-            del self._ranks[request]
+            del self.ranks[request]
 
     def sort(self) -> None:
-        self._ranks = {request: self._rank(request) for request in self.requests}
-        self.requests.sort(key=self._ranks.__getitem__)
+        self.ranks = {request: self._rank(request) for request in self.requests}
+        self.requests.sort(key=self.ranks.__getitem__)
+
+
+@dataclass(slots=True)
+class _TenantQueue:
+    """One tenant's requests that can be admitted, in two orders."""
+
+    by_policy: _SortedQueue
+    by_size: _SortedQueue
+    overtakes: int = 0
+
+    @property
+    def oldest(self) -> Request:
+        return min(self.by_policy.requests, key=attrgetter("arrival"))
 
 
 class SchedulePolicyQueue:
-    """Two queues: the requests that can be admitted, and those that await their decode worker."""
+    """The requests that can be admitted, and those that await their decode worker, by tenant."""
 
-    def __init__(self, policies: Policies, queued_prefixes: QueuedPrefixes) -> None:
+    def __init__(self, policies: Policies, queued_prefixes: QueuedPrefixes, page_size: int) -> None:
         self._policy = policies.schedule
         self._queued_prefixes = queued_prefixes
-        self._admissible = _SortedQueue(self._rank)
-        self._bootstrapping = _SortedQueue(self._rank)
+        self._page_size = page_size
+        self._admissible: dict[str, _TenantQueue] = {}
+        self._bootstrapping: dict[str, _SortedQueue] = {}
+        self._fair_queue = FairQueue()
         self._refreshes_admissible = policies.prefix_refresh != "off"
         self._refreshes_bootstrapping = policies.prefix_refresh == "all"
         self._refreshed_s = -math.inf
-        self._overtakes = 0
+        self._queued: set[Request] = set()
+
+    @property
+    def tenant_names(self) -> Collection[str]:
+        """Of those with a request that can be admitted."""
+        return self._admissible
 
     def add(self, request: Request, *, admissible: bool) -> None:
         """Its prefix is protected at once, and gets its urgency at the next refresh."""
-        (self._admissible if admissible else self._bootstrapping).add(request)
+        name = request.tenant.name
+        self._queued.add(request)
+        if admissible:
+            if name not in self._admissible:
+                self._admissible[name] = _TenantQueue(*map(_SortedQueue, (self._rank, self._size)))
+            self._admissible[name].by_policy.add(request)
+            self._admissible[name].by_size.add(request)
+        else:
+            self._bootstrapping.setdefault(name, _SortedQueue(self._rank)).add(request)
         if self._refreshes_admissible if admissible else self._refreshes_bootstrapping:
             self._queued_prefixes.protect(_queued_prefix(request))
 
     def discard(self, request: Request) -> None:
-        self._admissible.discard(request)
-        self._bootstrapping.discard(request)
+        name = request.tenant.name
+        self._queued.discard(request)
+        if admissible := self._admissible.get(name):
+            admissible.by_policy.discard(request)
+            admissible.by_size.discard(request)
+            if not admissible.by_policy.requests:
+                del self._admissible[name]
+        if bootstrapping := self._bootstrapping.get(name):
+            bootstrapping.discard(request)
+            if not bootstrapping.requests:
+                del self._bootstrapping[name]
 
-    def admitted(self, request: Request) -> None:
+    def admitted(self, request: Request, uncached_tokens: int) -> None:
         """Call it before `discard`."""
-        self._overtakes = 0 if request is self._oldest() else self._overtakes + 1
+        self._fair_queue.charge(request.tenant, uncached_tokens)
+        queue = self._admissible[request.tenant.name]
+        if request is queue.oldest:
+            queue.overtakes = 0
+        elif not request.overtook:
+            queue.overtakes += 1
 
-    def in_order(self) -> list[Request]:
-        requests = self._admissible.requests.copy()
-        if requests and self._overtakes >= MOST_OVERTAKES:
-            requests.insert(0, requests.pop(requests.index(self._oldest())))
+    def turn_of(self, tenant_name: str) -> float:
+        """The lower, the fewer tokens it has lately had admitted for its weight."""
+        return self._fair_queue.start_of(tenant_name)
+
+    def in_order(self, tenant_name: str) -> list[Request]:
+        queue = self._admissible[tenant_name]
+        requests = queue.by_policy.requests.copy()
+        if queue.overtakes >= MOST_OVERTAKES:
+            requests.insert(0, requests.pop(requests.index(queue.oldest)))
         return requests
 
+    def shortest_first(self, tenant_name: str) -> Iterator[tuple[Request, int]]:
+        """Each with its uncached tokens. The order is that of the last refresh."""
+        for request in self._admissible[tenant_name].by_size.requests.copy():
+            yield request, self.uncached_tokens(request)
+
+    def uncached_tokens(self, request: Request) -> int:
+        cached_pages = self._queued_prefixes.match_pages(_queued_prefix(request))
+        return request.total_tokens - cached_pages * self._page_size
+
     def refresh(self, now_s: float) -> None:
-        """Sorts both queues again, and has their prefixes evicted in reverse order of admission."""
-        queued = len(self._admissible.requests) + len(self._bootstrapping.requests)
-        interval_s = max(REFRESH_INTERVAL_S, queued * REFRESH_INTERVAL_PER_REQUEST_S)
-        if not queued or now_s - self._refreshed_s < interval_s:
+        """Sorts the queues again, and has their prefixes evicted in reverse order of admission."""
+        interval_s = max(REFRESH_INTERVAL_S, len(self._queued) * REFRESH_INTERVAL_PER_REQUEST_S)
+        if not self._queued or now_s - self._refreshed_s < interval_s:
             return
         self._refreshed_s = now_s
+        stale = [queue.by_size for queue in self._admissible.values()]
         if self._policy in ("lpm", "dfs-weight"):
-            self._admissible.sort()
-            self._bootstrapping.sort()
-        requests = self.in_order() if self._refreshes_admissible else []
+            stale += [queue.by_policy for queue in self._admissible.values()]
+            stale += self._bootstrapping.values()
+        for queue in stale:
+            queue.sort()
+        requests = []
+        if self._refreshes_admissible:
+            requests += _in_turns(map(self.in_order, self._admissible))
         if self._refreshes_bootstrapping:
-            requests += self._bootstrapping.requests
+            requests += _in_turns(queue.requests for queue in self._bootstrapping.values())
         self._queued_prefixes.touch(map(_queued_prefix, reversed(requests)))
 
-    def _oldest(self) -> Request:
-        return min(self._admissible.requests, key=attrgetter("arrival"))
+    def _size(self, request: Request) -> _Rank:
+        return False, (request.priority, self.uncached_tokens(request)), request.arrival
 
     def _rank(self, request: Request) -> _Rank:
-        """One that has lost its pages or its worker goes first: its client is waiting for more."""
-        new = request.found_pages is None and not request.continues
-        return new, self._key(request) if new else 0, request.arrival
+        return request.is_new, self._key(request) if request.is_new else 0, request.arrival
 
     def _key(self, request: Request) -> Any:
         match self._policy:
@@ -174,6 +235,10 @@ def fork_pages(
         for prefix in prefixes:
             if _both_have(request.keys, prefix.keys, least_pages - 1):
                 yield request, equal_pages(request.keys, prefix.keys)
+
+
+def _in_turns(lines: Iterable[list[Request]]) -> Iterator[Request]:
+    return filter(None, chain.from_iterable(zip_longest(*lines)))
 
 
 def _both_have(ours: Sequence[PageKey], theirs: Sequence[PageKey], page: int) -> bool:

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvstore.radix.allocation import KVAllocation
 from kvstore.request_state import Hits, RequestCacheState
 from wire.keys import PageKey
 from wire.prefix_history import PrefixHistory
 from wire.reports import PotentialHitTokens
+from wire.tenants import TenantShare
 
 _NO_HISTORY = PrefixHistory()
 _NO_POTENTIAL_HITS = PotentialHitTokens()
@@ -34,9 +36,20 @@ class Request:
     found_pages: int | None = None  # cached at its latest admission; None before its first
     cache_state: RequestCacheState = field(default_factory=RequestCacheState)
     arrival: int = 0  # its rank among this scheduler's requests
+    overtook: bool = False  # it was admitted while a longer one waited
+    last_turn: int = 0  # the last step that it was chosen for, of those with no room for all
     queue: str | None = None  # None once released
     entered_s: float = 0.0
     spent_s: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+
+    @property
+    def tenant(self) -> TenantShare:
+        return self.cache_state.tenant
+
+    @property
+    def is_new(self) -> bool:
+        """If not, it has lost its pages or its worker, and its client is waiting for more."""
+        return self.found_pages is None and not self.continues
 
     @property
     def total_tokens(self) -> int:
@@ -54,3 +67,12 @@ class Request:
     def held_allocation(self) -> KVAllocation:
         assert self.allocation is not None
         return self.allocation
+
+
+class ScheduledTokens(NamedTuple):
+    """Tokens of one request to compute in the next step."""
+
+    request: Request
+    start_token: int
+    end_token: int
+    samples: bool  # it reaches the request's last token

@@ -22,7 +22,8 @@ import grpc
 from engine.model_loader.model_copy import describe_copy
 from engine.runner import Wait
 from engine.sampling.grammars import Grammars
-from engine.scheduler.base import ScheduledTokens, Scheduler
+from engine.scheduler.base import Scheduler
+from engine.scheduler.request import ScheduledTokens
 from engine.tp.group import TPGroup
 from engine.worker.drain import Drain
 from engine.worker.flushes import Flushes
@@ -183,7 +184,7 @@ class BaseWorker(ABC, Generic[SchedulerT]):
             self._cache.expire(checked_s)
             self._flushes.advance()
             self._compute_masks()
-            launched = self._launch(self.scheduler.plan(), running)
+            launched = self._launch(plan := self.scheduler.plan(), running)
             idle = launched is None and running is None
             if running is not None:
                 self._finish(running)
@@ -197,7 +198,8 @@ class BaseWorker(ABC, Generic[SchedulerT]):
             unhurried = bool(launched) and all(
                 req_state.is_unhurried for req_state in self._req_states.values()
             )
-            self._routers.publish(steps, self._ranks.collectives, unhurried)
+            req_states = self._req_states.values()
+            self._routers.publish(plan, req_states, steps, self._ranks.collectives, unhurried)
             running = launched
             if launched is not None:
                 self._record(launched)

@@ -6,14 +6,15 @@ from functools import partial
 from engine.batch import BatchRow, Scoring, previous_draw
 from engine.sampling.grammars import Grammar
 from engine.sampling.logits_processor import LogitsAdjustment, LogitsProcessor
-from engine.scheduler.base import ScheduledTokens
-from engine.scheduler.request import Request
+from engine.scheduler.request import Request, ScheduledTokens
 from engine.worker.router_streams import RouterStream
 from kvstore.memory.page_ids import FULL, STATE, WINDOW
+from kvstore.request_state import RequestCacheState
 from wire import relay_pb2 as pb
 from wire.keys import page_keys, root_key
 from wire.prefix_history import PrefixHistory
 from wire.sampling import SampledToken, SamplingParams
+from wire.tenants import DEFAULT_SHARE, TenantShare
 
 
 class RequestState:
@@ -39,6 +40,9 @@ class RequestState:
             top_logprobs=asked.top_logprobs if asked.HasField("top_logprobs") else None,
         )
         keys = page_keys(self._root_key, self._token_ids, self._page_size)
+        tenant = (
+            TenantShare(submit.tenant, submit.tenant_weight) if submit.tenant else DEFAULT_SHARE
+        )
         self.request = Request(
             submit.request_id,
             len(self._token_ids),
@@ -48,6 +52,7 @@ class RequestState:
             PrefixHistory(*(getattr(submit.lineage, field) for field in PrefixHistory._fields)),
             continues=submit.output_tokens > 0,
             scores=submit.scores_prompt,
+            cache_state=RequestCacheState(tenant),
         )
         self._logits_processor: LogitsProcessor | None = None
         if submit.HasField("steering"):

@@ -1,11 +1,13 @@
 """What a worker sends its routers: outputs, KV cache events and statistics."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from engine.fallbacks import Fallbacks
 from engine.scheduler.base import Scheduler
+from engine.scheduler.request import ScheduledTokens
+from engine.worker.load_reporter import LoadReporter, RoutedState
 from kvstore.memory.allocator import PageCounts
 from kvstore.radix.node import DEVICE, HOST
 from kvstore.radix.tree import RadixTree
@@ -102,6 +104,7 @@ class RouterStreams:
         self.draining = False
         self.store_latencies = StoreLatencies()
         self._kv_events = KVEventPublisher(scheduler.cache.tree)
+        self._load_reporter = LoadReporter(scheduler)
         self._streams: list[RouterStream] = []
         self._published_s = 0.0
         self._sent_stats = self._stats(steps=0, event_collectives=0)
@@ -117,7 +120,14 @@ class RouterStreams:
     def detach(self, router: RouterStream) -> None:
         self._streams.remove(router)
 
-    def publish(self, steps: int, event_collectives: int, unhurried: bool) -> None:
+    def publish(
+        self,
+        plan: Sequence[ScheduledTokens],
+        requests: Collection[RoutedState],
+        steps: int,
+        event_collectives: int,
+        unhurried: bool,
+    ) -> None:
         """Sends each router one message with all that is new, since each message has a cost.
 
         `unhurried` says that nobody waits for any request's next token, and that another step will
@@ -133,6 +143,7 @@ class RouterStreams:
         stats = self._stats(steps, event_collectives)
         new_stats = None if stats == self._sent_stats else stats
         self._sent_stats = stats
+        self._load_reporter.update(plan, requests, len(self._streams))
         for router in self._streams:
             if router.outputs or router.flushed or changes or new_stats is not None:
                 update = relay_pb2.Update(
@@ -140,6 +151,7 @@ class RouterStreams:
                     cache=changes,
                     stats=new_stats,
                     flushed=router.flushed,
+                    load=self._load_reporter.report_for(router).to_message(),
                 )
                 router.send(update)
                 router.outputs.clear()

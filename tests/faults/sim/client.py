@@ -6,7 +6,7 @@ from bench.sim.messages import SimOutput
 from bench.sim.router import SimStream
 from bench.sim.traffic import SimTurn
 from decode.scheduler import DecodeScheduler
-from engine.scheduler.base import ScheduledTokens
+from engine.scheduler.request import ScheduledTokens
 from prefill.scheduler import PrefillScheduler
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.request import Failure

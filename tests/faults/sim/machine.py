@@ -5,8 +5,7 @@ from functools import partial
 
 from bench.sim.run import new_worker
 from bench.sim.world import SimStep, World
-from engine.scheduler.base import ScheduledTokens
-from engine.scheduler.request import Request
+from engine.scheduler.request import Request, ScheduledTokens
 from tests.faults.sim.client import Client
 from tests.faults.sim.dice import Dice
 from tests.faults.sim.executor import FaultyExecutor

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from engine.scheduler.base import ScheduledTokens
+from engine.scheduler.request import ScheduledTokens
 from kvstore.memory.allocator import PageAllocator
 from kvstore.memory.page_ids import FULL, STATE, WINDOW, page_ids
 from wire.keys import PageKey, pages_for
