@@ -30,7 +30,8 @@ class HybridPage:
 
     @property
     def urgency(self) -> float:
-        return max((queued_prefix.urgency for queued_prefix in self.queued_prefixes), default=IDLE)
+        queued = self.queued_prefixes
+        return max(queued_prefix.urgency for queued_prefix in queued) if queued else IDLE
 
     def rerank(self) -> None:
         for slot in filter(None, (self.device, self.host)):

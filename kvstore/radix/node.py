@@ -45,7 +45,8 @@ class TreeNode:
 
     @property
     def urgency(self) -> float:
-        return max((queued_prefix.urgency for queued_prefix in self.queued_prefixes), default=IDLE)
+        queued = self.queued_prefixes
+        return max(queued_prefix.urgency for queued_prefix in queued) if queued else IDLE
 
     def child_along(self, keys: Sequence[PageKey]) -> "TreeNode | None":
         end_page = self.end_page

@@ -22,6 +22,8 @@ from kvstore.radix.tenants import CacheTenant
 
 # A share keeps a page this long after its last use. It is a time, so a flood cannot shorten it.
 EXPIRY_S = 30 * 60.0
+# Of a pool, the most that all shares but the largest keep. No less gives two equals a half each.
+_SMALLER_SHARES = 0.5
 # Dividing the pool visits every tenant. It is done so seldom that an eviction pays for this many.
 _TENANTS_PER_EVICTION = 8
 
@@ -138,14 +140,18 @@ class PoolShares(Generic[T]):
         A plain division would let many tenants with a few pages each shrink every share to nothing.
         So it is at least what one more tenant would get by weighted max-min fairness. Without that
         newcomer only the largest tenant would ever be over its share, whatever the policy.
+
+        But shares fill up with pages that nobody comes back for, and many would leave busy tenants
+        no room. So all but the largest of them together keep only a part of the pool.
         """
-        total_weight = sum(tenant.weight for tenant in self.pages)
-        left_pages, left_weight = self.total_pages, total_weight * (1 + 1 / len(self.pages))
-        for tenant, pages in sorted(self.pages.items(), key=lambda item: item[1] / item[0].weight):
-            if pages / tenant.weight > left_pages / left_weight:
-                break
-            left_pages, left_weight = left_pages - pages, left_weight - tenant.weight
-        return max(self.total_pages / total_weight, left_pages / left_weight)
+        held = sorted(
+            (pages / each.weight, pages, each.weight) for each, pages in self.pages.items()
+        )
+        total_weight = sum(weight for _, _, weight in held)
+        newcomers = _max_min(held, self.total_pages, total_weight / len(held))
+        level = max(self.total_pages / total_weight, newcomers)
+        held.remove(max(held, key=lambda each: (min(each[1], each[2] * level), each[2])))
+        return min(level, _max_min(held, _SMALLER_SHARES * self.total_pages, 0))
 
     def _excess_pages(self, tenant: CacheTenant) -> int:
         # Rounding must not take a page from a share that is a whole number.
@@ -163,3 +169,16 @@ class PoolShares(Generic[T]):
 
     def _push(self, tenant: CacheTenant, first: T) -> None:
         heapq.heappush(self._heap, (self._order(tenant, first), next(self._entries), tenant))
+
+
+def _max_min(held: list[tuple[float, int, float]], total_pages: float, more_weight: float) -> float:
+    """The pages for each unit of weight, beside `more_weight` that takes all it can get.
+
+    `held` has each tenant's pages for its weight, its pages and its weight, and is sorted.
+    """
+    left_weight = more_weight + sum(weight for _, _, weight in held)
+    for pages_per_weight, pages, weight in held:
+        if pages_per_weight * left_weight > total_pages:
+            return total_pages / left_weight
+        total_pages, left_weight = total_pages - pages, left_weight - weight
+    return total_pages / more_weight if more_weight else math.inf

@@ -107,5 +107,6 @@ class TreeStructure:
     def _keeps_its_keys(self, node: TreeNode) -> bool:
         return bool(node.children or node.queued_prefixes) or self._host.is_locked(node)
 
-    def _tier_pages(self, node: TreeNode) -> list[int]:
-        return [len(tier.pages(node)) for tier in self._tiers]
+    def _tier_pages(self, node: TreeNode) -> tuple[int, int]:
+        device, host = self._tiers
+        return len(device.pages(node)), len(host.pages(node))

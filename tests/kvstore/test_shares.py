@@ -101,6 +101,13 @@ def test_many_small_tenants_hardly_shrink_a_share():
     assert (sum(cache.hits(quiet)), sum(cache.hits(small))) == (30, 30)
 
 
+def test_tenants_that_came_and_went_leave_half_of_the_pool_to_a_busy_one():
+    cache = Cache(48)
+    gone = [cache.serve(TenantShare(str(n), 1), 1, pages=8)[0] for n in range(6)]
+    busy = cache.serve(FLOOD, 20)
+    assert (cache.hits(gone), sum(cache.hits(busy))) == ([4] * 6, 24)
+
+
 def test_the_latest_request_to_arrive_gives_the_weight():
     cache = Cache(24)
     quiet = cache.serve(QUIET, 12)
@@ -233,9 +240,9 @@ def test_an_eviction_looks_at_few_of_many_tenants(monkeypatch):
     cache, looks, order = Cache(600), Counter(), PoolShares._order
     monkeypatch.setattr(cache.manager, "check", lambda: None)
     monkeypatch.setattr(PoolShares, "_order", lambda *args: looks.update("x") or order(*args))
-    for number in range(900):
+    for number in range(600):
         cache.serve(TenantShare(str(number % 300), 1), 1)
-    assert 600 <= looks["x"] < 600 * 20
+    assert 300 <= looks["x"] < 300 * 20
 
 
 @pytest.mark.parametrize("components", [(), (WINDOW, STATE)], ids="+".join)

@@ -20,20 +20,30 @@ from wire.tenants import TenantShare
 
 POOL_PAGES = 14
 EXPIRY_S = 12
-# A key starts with its tenant's name. Every share has room for 4 pages.
+# A key starts with its tenant's name.
 WEIGHTS = {b"x": 2, b"y": 2, b"z": 3}
 
 
-def pages_per_weight(held):
-    """A newcomer's max-min level is the best that it can do by leaving some tenants whole."""
-    weight = sum(WEIGHTS[name] for name in held)
-    levels = (
-        (POOL_PAGES - sum(held[name] for name in whole))
-        / (weight + Fraction(weight, len(held)) - sum(WEIGHTS[name] for name in whole))
+def max_min(held, pages, more_weight):
+    """The best that can be done by leaving some tenants whole, and dividing the rest."""
+    weight = more_weight + sum(WEIGHTS[name] for name in held)
+    return max(
+        Fraction(pages - sum(held[name] for name in whole))
+        / (weight - sum(WEIGHTS[name] for name in whole))
         for size in range(len(held))
         for whole in combinations(held, size)
     )
-    return max(Fraction(POOL_PAGES, weight), *levels)
+
+
+def pages_per_weight(held):
+    weight = sum(WEIGHTS[name] for name in held)
+    level = max(
+        Fraction(POOL_PAGES, weight), max_min(held, POOL_PAGES, Fraction(weight, len(held)))
+    )
+    largest = max(held, key=lambda name: (min(held[name], WEIGHTS[name] * level), WEIGHTS[name]))
+    rest = {name: pages for name, pages in held.items() if name != largest}
+    half = POOL_PAGES // 2
+    return min(level, max_min(rest, half, 0)) if sum(rest.values()) > half else level
 
 
 class Model:
