@@ -53,7 +53,8 @@ def _times_s(held_pages: Callable[[int], int]) -> list[float]:
         keys = split_keys(shared + rng.randbytes(PROMPT_PAGES * KEY_BYTES - len(shared)))
         now_s = number / 100
         started_s = time.perf_counter()
-        routes.append(placement.place(str(number), keys, PROMPT_PAGES * PAGE_SIZE, 256, now_s, ()))
+        routes.append(placement.choose(keys, PROMPT_PAGES * PAGE_SIZE, 256, now_s, ()))
+        placement.open(str(number), routes[-1], keys, PROMPT_PAGES * PAGE_SIZE, 256, now_s)
         times_s.append(time.perf_counter() - started_s)
         if (oldest := number - QUEUED_REQUESTS) >= 0:
             for worker_id in filter(None, (routes[oldest].prefill, routes[oldest].decode)):

@@ -41,8 +41,10 @@ class LoadReport(NamedTuple):
     other_routers: Sequence[TenantLoad] = ()
 
     def to_message(self) -> pb.Load:
-        loads = [pb.TenantBacklog(**load._asdict()) for load in self.other_routers]
-        return pb.Load(**self._asdict() | {"started": dict(self.started), "other_routers": loads})
+        fields = self._asdict()
+        fields["started"] = dict(self.started)
+        fields["other_routers"] = [load._asdict() for load in self.other_routers]
+        return pb.Load(**fields)
 
     @classmethod
     def from_message(cls, message: pb.Load) -> "LoadReport":

@@ -23,6 +23,11 @@ class Profile:
     host_tokens: int
     chunk_tokens: int
 
+    @property
+    def attention_share(self) -> float:
+        """As a real worker knows it from its model."""
+        return self.attention_pair_s / self.token_s if self.token_s else 0.0
+
     def step_time_s(self, plan: Iterable[tuple[int, int]]) -> float:
         """For a step that computes each request from its start token to its end token."""
         time_s = self.step_s

@@ -55,6 +55,7 @@ class SimRouter:
         self._settings = settings
         self._clock = clock
         self._lost = lost
+        self._is_review_due = False
         self._pool_tokens: dict[Role, int] = {}
 
     def fits(self, turn: SimTurn) -> bool:
@@ -68,12 +69,14 @@ class SimRouter:
 
     def admit(self, stream: SimStream) -> Refusal | None:
         """Opens the request, unless it is refused. Set its `client` first."""
-        self.dispatcher.open(stream, self._clock.now_s)
-        return None
+        refusal = self.dispatcher.admit(stream, self._clock.now_s)
+        self._schedule_review()
+        return refusal
 
     def abandon(self, stream: SimStream) -> None:
         """Its client has left."""
-        self.dispatcher.release(stream, self._clock.now_s)
+        self.dispatcher.release(stream, self._clock.now_s, client_left=True)
+        self._schedule_review()
 
     def attach(self, worker: SimWorker[Any]) -> None:
         """It knows at once what a real worker's first update would say of its sizes."""
@@ -120,6 +123,7 @@ class SimRouter:
             connection.draining = True
             self.dispatcher.drain_worker(worker_id, self._clock.now_s)
             self._advance()
+        self.dispatcher.admission.report(worker_id, update.load, self._clock.now_s)
         for output in update.outputs:
             self._route(worker_id, output)
 
@@ -134,6 +138,17 @@ class SimRouter:
                 dispatcher.release(stream, now_s)
             elif stream.is_full:
                 dispatcher.pause(stream, now_s)
+
+    def _schedule_review(self) -> None:
+        due_s = self.dispatcher.admission.next_review_s
+        if not self._is_review_due and due_s is not None:
+            self._is_review_due = True
+            self._clock.at(due_s, self._review)
+
+    def _review(self) -> None:
+        self._is_review_due = False
+        self.dispatcher.review(self._clock.now_s)
+        self._schedule_review()
 
     def _advance(self) -> None:
         self.dispatcher.advance(now_s := self._clock.now_s)

@@ -83,7 +83,8 @@ def new_worker(
         settings.eviction_policy,
     )
     chunk_tokens = settings.chunk_tokens or world.profile.chunk_tokens
-    rules = (settings.page_size, chunk_tokens, settings.max_running_requests, Policies.of(settings))
+    limits = (settings.page_size, chunk_tokens, settings.max_running_requests)
+    rules = (*limits, Policies.of(settings), world.profile.attention_share)
     if role == "prefill":
         return SimPrefillWorker(name, PrefillScheduler(cache, *rules), world)
     return SimDecodeWorker(name, DecodeScheduler(cache, *rules), world)

@@ -103,7 +103,9 @@ class SchedulePolicyQueue:
         self._queued.add(request)
         if admissible:
             if name not in self._admissible:
-                self._admissible[name] = _TenantQueue(*map(_SortedQueue, (self._rank, self._size)))
+                self._admissible[name] = _TenantQueue(
+                    _SortedQueue(self._rank), _SortedQueue(self._size)
+                )
             self._admissible[name].by_policy.add(request)
             self._admissible[name].by_size.add(request)
         else:
@@ -165,7 +167,7 @@ class SchedulePolicyQueue:
             stale += self._bootstrapping.values()
         for queue in stale:
             queue.sort()
-        requests = []
+        requests: list[Request] = []
         if self._refreshes_admissible:
             requests += _in_turns(map(self.in_order, self._admissible))
         if self._refreshes_bootstrapping:

@@ -16,6 +16,7 @@ from router.api.preprocess import TokenizedRequest
 from router.api.usage import TokenUsage
 from router.dispatch.cluster import Cluster
 from router.dispatch.stream import TokenStream
+from router.http.auth import caller_of
 from router.http.connection import ClientConnection
 from router.metrics.requests import RequestMetrics
 from wire import relay_pb2 as pb
@@ -31,6 +32,7 @@ class GenerationRunner:
         limits: RequestLimits,
         metrics: RequestMetrics,
     ) -> None:
+        self._tenant = caller_of(client.request.scope).tenant
         self._request = request
         self._params = request.params
         self._serializer = serializer
@@ -69,8 +71,13 @@ class GenerationRunner:
         )
         stream.refusal_param = self._request.grammar_param
         stream.sibling_route = first.first_route if first else None
+        stream.tenant = self._tenant
         self._usage.choices.append(choice := OutputProcessor(self._request, index, stream))
-        self._cluster.open(stream)
+        if index:
+            self._cluster.open(stream)
+        else:
+            stream.client = self._client.terms(self._params.stream, len(self._request.prompts))
+            self._cluster.admit(stream)
         return choice
 
     async def _release_on_disconnect(self) -> None:
@@ -78,7 +85,7 @@ class GenerationRunner:
         self._is_abandoned = True
         # The later ones first, or a release could place one that is about to go.
         for choice in reversed(self._usage.choices):
-            self._cluster.release(choice.stream, ClientDisconnect())
+            self._cluster.abandon(choice.stream, ClientDisconnect())
 
     async def _follow_all(self, firsts: Sequence[OutputProcessor]) -> None:
         """Even a lone choice has a task, or each token would resume every caller's frame too."""

@@ -5,19 +5,20 @@ It belongs to the router's event loop.
 
 import asyncio
 import logging
-import math
 import time
 from collections.abc import Sequence
 
-from router.api.errors import ApiError
+from router.api.errors import ApiError, RefusedError
 from router.api.limits import RequestLimits
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.flusher import StreamFlusher
 from router.dispatch.request import Attempt, Progress
 from router.dispatch.stream import TokenStream
+from router.tenants.tenant import Tenant
 from router.workers.connection import WorkerConnection
 from router.workers.registry import Difference, Listener, WorkerRegistry
 from wire import relay_pb2 as pb
+from wire.load import LoadReport
 from wire.reports import KVEvents, MeasuredSpeeds
 from wire.rpc import RpcContext
 from wire.settings import Role, Settings
@@ -25,7 +26,6 @@ from wire.settings import Role, Settings
 logger = logging.getLogger(__name__)
 
 FLUSH_TIMEOUT_S = 120
-MOST_RETRY_AFTER_S = 30
 
 
 class Cluster:
@@ -35,11 +35,11 @@ class Cluster:
         self.dispatcher = Dispatcher[TokenStream](settings, self._send_submit, self._send_abort)
         self._policy = self.dispatcher.policy
         self._flusher = StreamFlusher()
-        self._max_queued_requests = settings.max_queued_requests
         self._limits: RequestLimits | None = None  # kept while no decode worker is ready
         self._started = False
         self._leaving = self._stopping = self._closed = False
         self._give_up_timer: asyncio.TimerHandle | None = None
+        self._review_timer: asyncio.TimerHandle | None = None
 
     def announce_leaving(self) -> None:
         """Fails the check for readiness, but goes on taking requests."""
@@ -54,8 +54,8 @@ class Cluster:
         for stream in list(self.dispatcher.requests.values()):
             self.release(stream, _stopping())
         await self.worker_registry.close()
-        if self._give_up_timer:
-            self._give_up_timer.cancel()
+        for timer in filter(None, (self._give_up_timer, self._review_timer)):
+            timer.cancel()
 
     def check_ready(self, *, allow_wait: bool = False) -> None:
         """With `allow_wait`, it is enough that requests may wait for a decode worker's return."""
@@ -77,14 +77,9 @@ class Cluster:
             raise ApiError(503, "The cluster is starting.", code="not_ready")
         return self._limits
 
-    def check_room(self) -> None:
-        pending = self.dispatcher.pending
-        if len(pending) >= self._max_queued_requests:
-            # The oldest has waited about as long as the queue takes to turn over.
-            waited_s = time.monotonic() - next(iter(pending.values()))
-            headers = {"retry-after": str(max(1, min(math.ceil(waited_s), MOST_RETRY_AFTER_S)))}
-            message = f"{len(pending)} requests are queued already. Try again later."
-            raise ApiError(429, message, code="overloaded", headers=headers)
+    def check_quotas(self, tenant: Tenant) -> None:
+        if refusal := self.dispatcher.admission.check_quotas(tenant, time.monotonic()):
+            raise RefusedError(refusal)
 
     async def flush(self, tiers: Sequence[str]) -> None:
         """In two passes, so that no worker's write lands after another has cleared the store."""
@@ -109,8 +104,16 @@ class Cluster:
 
     # ---- Requests
 
+    def admit(self, stream: TokenStream) -> None:
+        """For a request's first choice. Unless it raises, the caller must `release`."""
+        if refusal := self.dispatcher.admit(stream, time.monotonic()):
+            raise RefusedError(refusal)
+        if stream.attempt is None:
+            self._advance()
+        self._schedule_review()
+
     def open(self, stream: TokenStream) -> None:
-        """For a request that has been admitted, even while draining. The caller must `release`."""
+        """For its other choices, even while draining. The caller must `release`."""
         if self._closed:
             raise _stopping()
         self.dispatcher.open(stream, time.monotonic())
@@ -128,12 +131,31 @@ class Cluster:
             stream.fail(error)
         self.dispatcher.release(stream, time.monotonic())
 
+    def abandon(self, stream: TokenStream, error: Exception) -> None:
+        """As `release`, when the client has left."""
+        if stream.id in self.dispatcher.requests:
+            stream.fail(error)
+        self.dispatcher.release(stream, time.monotonic(), client_left=True)
+        self._schedule_review()
+
+    def _schedule_review(self) -> None:
+        due_s = self.dispatcher.admission.next_review_s
+        if self._review_timer is None and due_s is not None:
+            delay_s = max(due_s - time.monotonic(), 0)
+            self._review_timer = asyncio.get_running_loop().call_later(delay_s, self._review)
+
+    def _review(self) -> None:
+        self._review_timer = None
+        self.dispatcher.review(time.monotonic())
+        self._advance()
+        self._schedule_review()
+
     def _send_submit(self, stream: TokenStream, attempt: Attempt) -> None:
         connections, prefill = self.worker_registry.connections, attempt.route.prefill
         submit = stream.submit_of(attempt, connections[prefill].address if prefill else "")
         for worker_id in attempt.worker_ids:
             connections[worker_id].submit(submit)
-        if stream.attempts > 1:
+        if stream.attempts > 1 and (stream.recoveries or attempt.start_tokens):
             place, tokens = " and ".join(attempt.worker_ids), attempt.start_tokens
             logger.info("Going on after %d tokens, on %s", tokens, place, extra=stream.log_fields)
 
@@ -174,6 +196,9 @@ class Cluster:
         for flushed in update.flushed:
             conn.flushed(flushed)
         now_s = time.monotonic()
+        if update.HasField("load"):
+            load = LoadReport.from_message(update.load)
+            self.dispatcher.admission.report(conn.worker_id, load, now_s)
         for output in update.outputs:
             self._deliver(conn.worker_id, output, now_s)
         self._flusher.flush()

@@ -1,25 +1,33 @@
 """Keeps each open request on some pair of workers until it ends, whatever becomes of them.
 
-`RoutingPolicy.place` (router/routing/policy.py) picks them. Like a scheduler, the dispatcher
+`RoutingPolicy.choose` (router/routing/policy.py) picks them. Like a scheduler, the dispatcher
 touches no clock, socket or message, so the simulator runs it too.
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
 from typing import Generic, NamedTuple
 
+from router.admission.controller import AdmissionController
+from router.admission.refusal import Refusal
 from router.dispatch.pending_queue import PendingQueue
 from router.dispatch.quarantine import Quarantine
-from router.dispatch.request import Attempt, Failure, Progress, RequestT
-from router.routing.policy import RoutingPolicy
+from router.dispatch.request import Attempt, Failure, Progress, RequestT, RoutedRequest
+from router.routing.policy import Route, RoutingPolicy
+from wire.keys import PageKey
 from wire.settings import Role, Settings
 
 
 class _DispatchedWorker(NamedTuple):
     role: Role
     pool_tokens: int
+
+
+class _Choice(NamedTuple):
+    route: Route
+    keys: Sequence[PageKey]
 
 
 class Dispatcher(Generic[RequestT]):
@@ -31,6 +39,7 @@ class Dispatcher(Generic[RequestT]):
     ) -> None:
         """`submit` sends an attempt to its workers. `abort` takes a worker id and an attempt id."""
         self.policy = RoutingPolicy(settings)
+        self.admission = AdmissionController[RequestT](settings)
         self.requests: dict[str, RequestT] = {}
         self.pending: dict[RequestT, float] = {}  # since when each has awaited its first token
         self.recoveries = 0
@@ -39,7 +48,7 @@ class Dispatcher(Generic[RequestT]):
         self._abort = abort
         self._workers: dict[str, _DispatchedWorker] = {}
         self._draining: set[str] = set()
-        # A paused request has no attempt either, but is not in this queue.
+        # One that is paused or set aside has no attempt either, but is not in this queue.
         self._waiting = PendingQueue[RequestT]()
         self._quarantine = Quarantine(self.requests, self._waiting.unblock)
         self._by_attempt: dict[str, RequestT] = {}
@@ -57,6 +66,7 @@ class Dispatcher(Generic[RequestT]):
         """Call `advance` once the routing policy has the worker's cache events."""
         self._workers[worker_id] = _DispatchedWorker(role, pool_tokens)
         self.policy.add_worker(worker_id, role, page_size, pool_tokens)
+        self.admission.waits.add_worker(worker_id)
         self._waiting.unblock()
         self.mark_alive(worker_id)
 
@@ -81,7 +91,7 @@ class Dispatcher(Generic[RequestT]):
         culprit = None if was_draining else self._quarantine.record_loss(worker_id, interrupted)
         for request in interrupted:
             if request is culprit:
-                self._give_up(request, "kills_workers")
+                self._give_up(request, "kills_workers", now_s)
             else:
                 self._move(request)
         if self._workers.pop(worker_id).role == "decode" and was_draining:
@@ -89,15 +99,36 @@ class Dispatcher(Generic[RequestT]):
         self._draining.discard(worker_id)
         self._quarantine.remove_worker(worker_id)
         self.policy.remove_worker(worker_id)
+        self.admission.remove_worker(worker_id)
         self.advance(now_s)
 
     # ---- Requests
 
+    def admit(self, request: RequestT, now_s: float) -> Refusal | None:
+        """Opens the first choice of a client's request, unless it is refused."""
+        if refusal := self.admission.check_quotas(request.tenant, now_s):
+            return refusal
+        self._register(request, now_s)
+        if (choice := self._choose(request, now_s)) is None:
+            self.resume(request, now_s)
+            return None
+        verdict = self.admission.judge(request, choice.route, now_s)
+        if isinstance(verdict, Refusal):
+            self._forget(request, now_s)
+            return verdict
+        if verdict == "place":
+            self._start(request, choice, now_s)
+        return None
+
     def open(self, request: RequestT, now_s: float) -> None:
-        request.arrival = next(self._arrivals)
-        self.requests[request.id] = request
-        self.pending[request] = now_s
+        """For the other choices of a request that has been admitted."""
+        self._register(request, now_s)
         self.resume(request, now_s)
+
+    def review(self, now_s: float) -> None:
+        """Call it at `admission.next_review_s`, which may change with `admit` and `release`."""
+        for request, is_late in self.admission.review(now_s):
+            (self.pause if is_late else self.resume)(request, now_s)
 
     def record_progress(self, worker_id: str, progress: Progress, now_s: float) -> RequestT | None:
         """Returns the request if these are its next tokens. `release` it if they are its last."""
@@ -113,7 +144,7 @@ class Dispatcher(Generic[RequestT]):
             return request
         quarantined = len(self._quarantine.by_worker)
         if is_next:
-            self._record_tokens(request, attempt, progress)
+            self._record_tokens(request, attempt, progress, now_s)
         if progress.finished and (is_next or worker_id != attempt.route.decode):
             self._detach(attempt, worker_id)
         elif progress.position > expected:  # whatever skipped tokens, the client must not see it
@@ -139,10 +170,10 @@ class Dispatcher(Generic[RequestT]):
             self._waiting.add(request)
             self.advance(now_s)
 
-    def release(self, request: RequestT, now_s: float) -> None:
+    def release(self, request: RequestT, now_s: float, *, client_left: bool = False) -> None:
         """The one way out, whatever ended the request. Only the first call counts."""
         if request.id in self.requests:
-            self._forget(request)
+            self._forget(request, now_s, client_left=client_left)
             self.advance(now_s)
 
     def advance(self, now_s: float) -> None:
@@ -154,7 +185,7 @@ class Dispatcher(Generic[RequestT]):
             self._outage_s = now_s
         if self.gives_up_s is not None and now_s >= self.gives_up_s:
             while oversized:
-                self._give_up(oversized.popitem()[0], "no_worker")
+                self._give_up(oversized.popitem()[0], "no_worker", now_s)
         if pool_tokens and not oversized:
             self._outage_s = None
         self._waiting.offer(partial(self._place, now_s), self._can_quarantine)
@@ -171,6 +202,7 @@ class Dispatcher(Generic[RequestT]):
             id_ for attempt in attempts if attempt.quarantined for id_ in attempt.worker_ids
         ]
         assert sorted(quarantined) == sorted(self._quarantine.by_worker)
+        self.admission.check()
         for request in self._waiting:
             assert request.attempt is None
             assert not self._largest_decode_tokens(self._excluded_for(request))
@@ -192,33 +224,47 @@ class Dispatcher(Generic[RequestT]):
         return bool(self._largest_decode_tokens(self._draining | self._quarantine.by_worker.keys()))
 
     def _place(self, now_s: float, request: RequestT) -> bool:
+        if (choice := self._choose(request, now_s)) is None:
+            return False
+        self._start(request, choice, now_s)
+        return True
+
+    def _choose(self, request: RequestT, now_s: float) -> _Choice | None:
         excluded = self._excluded_for(request)
         if not self._largest_decode_tokens(excluded):
-            return False
+            return None
         if (sibling := request.sibling_route) and not request.attempts:
             others = self._workers.keys() - {sibling.prefill, sibling.decode}
             if self._largest_decode_tokens(excluded | others):
                 excluded |= others
-        prompt_tokens = request.prompt_tokens + request.output_tokens
-        attempt_id = f"{request.id}-{request.attempts}"
         keys, tail = request.pages()
-        max_tokens = request.max_tokens - request.output_tokens
-        route = self.policy.place(
-            attempt_id, keys, prompt_tokens, max_tokens, now_s, tail, excluded
-        )
+        return _Choice(self.policy.choose(keys, *_sizes(request), now_s, tail, excluded), keys)
+
+    def _start(self, request: RequestT, choice: _Choice, now_s: float) -> None:
+        route, attempt_id = choice.route, f"{request.id}-{request.attempts}"
+        self.policy.open(attempt_id, route, choice.keys, *_sizes(request), now_s)
         worker_ids = list(filter(None, (route.prefill, route.decode)))
         request.attempt = Attempt(attempt_id, route, request.output_tokens, worker_ids)
         request.attempts += 1
         self._by_attempt[attempt_id] = request
         self._quarantine.placed(request, request.attempt)
+        self.admission.placed(request, attempt_id, route, now_s)
         self._submit(request, request.attempt)
-        return True
 
-    def _record_tokens(self, request: RequestT, attempt: Attempt, progress: Progress) -> None:
+    def _register(self, request: RequestT, now_s: float) -> None:
+        request.arrival = next(self._arrivals)
+        self.requests[request.id] = request
+        self.pending[request] = now_s
+        self.admission.opened(request, now_s)
+
+    def _record_tokens(
+        self, request: RequestT, attempt: Attempt, progress: Progress, now_s: float
+    ) -> None:
         route = attempt.route
         if not progress.position:
             self.policy.prompt_done(route.decode, attempt.id)
             self.pending.pop(request, None)
+            self.admission.answered(request, now_s)
             if route.prefill and not progress.handed_off:  # the decode worker computed the prompt
                 self._recovered(request)
                 if route.prefill in attempt.worker_ids:
@@ -239,14 +285,15 @@ class Dispatcher(Generic[RequestT]):
         request.recoveries += 1
         self.recoveries += 1
 
-    def _give_up(self, request: RequestT, failure: Failure) -> None:
-        self._forget(request)
+    def _give_up(self, request: RequestT, failure: Failure, now_s: float) -> None:
+        self._forget(request, now_s)
         request.give_up(failure)
 
-    def _forget(self, request: RequestT) -> None:
+    def _forget(self, request: RequestT, now_s: float, *, client_left: bool = False) -> None:
         del self.requests[request.id]
         self.pending.pop(request, None)
         self._end_attempt(request)
+        self.admission.closed(request, now_s, client_left=client_left)
 
     def _end_attempt(self, request: RequestT) -> None:
         self._waiting.discard(request)
@@ -256,8 +303,14 @@ class Dispatcher(Generic[RequestT]):
                 self._detach(attempt, worker_id)
             del self._by_attempt[attempt.id]
             request.attempt = None
+            self.admission.unplaced(request)
 
     def _detach(self, attempt: Attempt, worker_id: str) -> None:
         attempt.worker_ids.remove(worker_id)
         self.policy.release(worker_id, attempt.id)
         self._quarantine.left(attempt, worker_id)
+
+
+def _sizes(request: RoutedRequest) -> tuple[int, int]:
+    """Of its next attempt: the prompt's tokens, and the most to generate."""
+    return request.prompt_tokens + request.output_tokens, request.max_tokens - request.output_tokens

@@ -47,7 +47,7 @@ class PendingQueue(Generic[RequestT]):
         """`pool_tokens` is that of the largest decode worker that takes requests."""
         if pool_tokens != self._pool_tokens:
             self._pool_tokens = pool_tokens
-            for request in list(self):
+            for request in sorted(self, key=_rank):
                 self.add(request)
 
     def unblock(self) -> None:

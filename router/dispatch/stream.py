@@ -27,6 +27,7 @@ class TokenStream(RoutedRequest):
     ) -> None:
         """`submit` is that of its prompt's choice 0."""
         super().__init__(name, len(submit.prompt), submit.max_tokens)
+        self.priority = submit.priority
         self.refusal_param: str | None = None
         self.report: pb.PromptReport | None = None  # from its first token on
         self.finish = pb.UNFINISHED  # after the tokens that it has
@@ -64,6 +65,7 @@ class TokenStream(RoutedRequest):
         submit = pb.Submit()
         submit.CopyFrom(self._submit)
         submit.request_id = attempt.id
+        submit.tenant, submit.tenant_weight = self.tenant.share
         submit.prompt.extend(self._output_ids)
         submit.output_tokens = len(self._output_ids)
         submit.sampling.seed = (submit.sampling.seed + self._choice * _SEED_STRIDE) % 2**64

@@ -1,5 +1,6 @@
 """The HTTP side of one completion request: its reply, and its hanging up."""
 
+import re
 from collections.abc import Awaitable, Mapping, Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
+from router.admission.client import ClientTerms
 from router.api.adapter import ApiAdapter
 from router.api.errors import ApiError
 from router.api.json_body import to_json
@@ -17,6 +19,10 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx holds tokens back
 ]
 _MOST_JOINED_BYTES = 1 << 20
+# OpenAI's and Anthropic's clients send one or both, in seconds.
+_TIMEOUT_HEADERS = ("x-stainless-read-timeout", "x-stainless-timeout")
+# They also send such values as "None" and "NOT_GIVEN".
+_SECONDS = re.compile(r"[0-9]{1,9}(\.[0-9]{1,20})?")
 
 
 class ClientConnection:
@@ -27,6 +33,14 @@ class ClientConnection:
         self._send = send
         self._begun = False  # whether the headers have gone
         self._streaming = False
+
+    def terms(self, streamed: bool, prompts: int) -> ClientTerms:
+        headers, peer = self.request.headers, self.request.scope.get("client")
+        stated = (headers.get(name, "") for name in _TIMEOUT_HEADERS)
+        timeout_s = next((float(text) or None for text in stated if _SECONDS.fullmatch(text)), None)
+        address = headers.get("x-forwarded-for") or (peer and peer[0])
+        client_id = hash((address, headers.get("user-agent"), timeout_s))
+        return ClientTerms(client_id, timeout_s, streamed, prompts)
 
     async def disconnected(self) -> None:
         """Returns when the client has gone. Call it once the body has been read."""

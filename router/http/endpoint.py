@@ -59,12 +59,11 @@ class Endpoint:
     async def _serve(
         self, client: ClientConnection, caller: Caller, metrics: RequestMetrics
     ) -> None:
-        self.cluster.check_room()  # before any work, and again after it
+        self.cluster.check_quotas(caller.tenant)  # before any work; admission checks them again
         prepare = partial(self._prepare, caller, self.cluster.limits())
         chunks = body_chunks(client.request, MAX_BODY_BYTES)
         request, new_serializer = await self.body_reader.process(chunks, prepare)
         limits = self.cluster.limits()
-        self.cluster.check_room()
         serializer = new_serializer(request, self.settings.served_name, self.tokenizer)
         await GenerationRunner(request, serializer, client, self.cluster, limits, metrics).run()
 

@@ -38,7 +38,7 @@ class ConversationTracker:
 
     def note(self, keys: Sequence[PageKey], now_s: float) -> PrefixHistory:
         """Call once per request, with the keys of its prompt's whole pages."""
-        prefix_history = self._trace_back(keys, now_s)
+        prefix_history = self.trace_back(keys, now_s)
         prompt = _SeenPrompt(prefix_history, len(keys), now_s)
         # Marking the known prefix again keeps a system prompt's last use up to date.
         for pages in sorted(_steps_to(len(keys), 3) | _steps_to(prefix_history.known_pages, 1)):
@@ -48,7 +48,8 @@ class ConversationTracker:
             self._marks.popitem(last=False)
         return prefix_history
 
-    def _trace_back(self, keys: Sequence[PageKey], now_s: float) -> PrefixHistory:
+    def trace_back(self, keys: Sequence[PageKey], now_s: float) -> PrefixHistory:
+        """As `note`, but the prompt leaves no marks."""
         known_pages = 0
         for bit in reversed(range(len(keys).bit_length())):
             pages = known_pages + (1 << bit)

@@ -28,6 +28,9 @@ class Route(NamedTuple):
     dropped_tokens: int  # that some worker had evicted
     other_role_tokens: int  # that a worker of the other role could resume from
     seen_tokens: int  # that some worker had held at some time
+    work_tokens: int = (
+        0  # to compute; loads count as the tokens that could be computed in their time
+    )
 
     def without_prefill(self) -> "Route":
         """The route that it took if its hand-off failed."""
@@ -76,9 +79,8 @@ class RoutingPolicy:
     def set_speeds(self, worker_id: str, speeds: MeasuredSpeeds) -> None:
         self._speeds.report(worker_id, speeds)
 
-    def place(
+    def choose(
         self,
-        request_id: str,
         keys: Sequence[PageKey],
         prompt_tokens: int,
         max_tokens: int,
@@ -86,7 +88,7 @@ class RoutingPolicy:
         tail: Sequence[int],
         excluded: Collection[str] = (),
     ) -> Route:
-        """Opens the request on the workers of its route. Some decode worker must not be excluded.
+        """Picks a route, for `open`. Some decode worker must not be excluded.
 
         `tail` is the tokens after the last whole page, which tell short questions apart.
         """
@@ -97,7 +99,7 @@ class RoutingPolicy:
         resumable = self._index.resumable(usable, full_attn_matches)
         held_pages = max(full_attn.held_pages for full_attn in full_attn_matches.values())
         seen_tokens = self._index.seen_pages(usable, held_pages) * page_size
-        room_tokens = prompt_tokens + min(max_tokens, USUAL_OUTPUT_TOKENS)
+        room_tokens = _room_tokens(prompt_tokens, max_tokens)
         estimate = partial(
             self._estimate,
             usable,
@@ -122,15 +124,7 @@ class RoutingPolicy:
             common_share,
         )
 
-        self._placements += 1
         computer = prefill or decode
-        for chosen in filter(None, (prefill, decode)):
-            work_tokens = chosen.work_tokens() if chosen is computer else 0
-            chosen.load.open(request_id, RequestLoad(keys, work_tokens, room_tokens, not prefill))
-            chosen.load.last_chosen = self._placements
-            self._pending.add(chosen.load.worker_id, keys)
-        if prefill is None:
-            self._computing.add(decode.load.worker_id, keys)
         peers = [e for e in estimates if e.load.role == computer.load.role and e is not computer]
         # What the other role expects, it may well expect from this very worker.
         others = [e for e in estimates if e.load.role != computer.load.role]
@@ -139,13 +133,36 @@ class RoutingPolicy:
         return Route(
             prefill=prefill.load.worker_id if prefill else None,
             decode=decode.load.worker_id,
-            prefix_history=self._conversations.note(keys, now_s),
+            prefix_history=self._conversations.trace_back(keys, now_s),
             local_tokens=computer.held_tokens,
             peer_tokens=max((e.held_tokens + e.expected_tokens for e in peers), default=0),
             dropped_tokens=dropped_pages * page_size,
             other_role_tokens=max((e.held_tokens for e in others), default=0),
             seen_tokens=seen_tokens,
+            work_tokens=computer.work_tokens(),
         )
+
+    def open(
+        self,
+        request_id: str,
+        route: Route,
+        keys: Sequence[PageKey],
+        prompt_tokens: int,
+        max_tokens: int,
+        now_s: float,
+    ) -> None:
+        """Opens the request on the workers of the route that `choose` has just given it."""
+        self._placements += 1
+        self._conversations.note(keys, now_s)
+        room_tokens, alone = _room_tokens(prompt_tokens, max_tokens), route.prefill is None
+        for worker_id in filter(None, (route.prefill, route.decode)):
+            work_tokens = route.work_tokens if alone or worker_id == route.prefill else 0
+            load = self._loads[worker_id]
+            load.open(request_id, RequestLoad(keys, work_tokens, room_tokens, alone))
+            load.last_chosen = self._placements
+            self._pending.add(worker_id, keys)
+        if alone:
+            self._computing.add(route.decode, keys)
 
     def prompt_done(self, worker_id: str, request_id: str) -> None:
         """Takes the prompt off the worker's queue. The request stays open."""
@@ -200,6 +217,10 @@ class RoutingPolicy:
                 )
             )
         return estimates
+
+
+def _room_tokens(prompt_tokens: int, max_tokens: int) -> int:
+    return prompt_tokens + min(max_tokens, USUAL_OUTPUT_TOKENS)
 
 
 def _choose(

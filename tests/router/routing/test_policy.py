@@ -40,7 +40,9 @@ class Workers:
     def open(self, pages, tail=(0,)):
         self.request_id = str(next(self._requests))
         tokens = len(pages) * PAGE_SIZE + len(tail)
-        return self.policy.place(self.request_id, keys_of(pages), tokens, 1, self.now_s, tail)
+        route = self.policy.choose(keys := keys_of(pages), tokens, 1, self.now_s, tail)
+        self.policy.open(self.request_id, route, keys, tokens, 1, self.now_s)
+        return route
 
     def serve(self, pages, tail=(0,)):
         route = self.open(pages, tail)

@@ -1,0 +1,71 @@
+"""What a router learns of a tenant's answers and waits, to correct its predictions."""
+
+from collections import deque
+
+from router.admission.waits import Wait, Waits
+from router.routing.cost import USUAL_OUTPUT_TOKENS
+
+_REMEMBERED_ANSWERS = 16
+_DECAY = 0.9
+_LEAST_RATIO, _MOST_RATIO = 0.5, 4.0
+
+
+class AnswerLengths:
+    def __init__(self) -> None:
+        self._lengths: deque[int] = deque([USUAL_OUTPUT_TOKENS], maxlen=_REMEMBERED_ANSWERS)
+
+    def add(self, output_tokens: int, max_tokens: int) -> None:
+        """One that was cut off shows only that it would have been longer."""
+        is_cut = output_tokens >= max_tokens
+        self._lengths.append(max(output_tokens, USUAL_OUTPUT_TOKENS) if is_cut else output_tokens)
+
+    def expected_tokens(self, max_tokens: int) -> float:
+        return sum(min(tokens, max_tokens) for tokens in self._lengths) / len(self._lengths)
+
+
+class _Ratio:
+    def __init__(self) -> None:
+        self._true_s = self._predicted_s = 0.0
+
+    def add(self, true_s: float, predicted_s: float) -> None:
+        # The first sample is met half-way.
+        self._true_s = _DECAY * (self._true_s or predicted_s) + max(true_s, 0)
+        self._predicted_s = _DECAY * (self._predicted_s or predicted_s) + predicted_s
+
+    @property
+    def value(self) -> float:
+        if not self._predicted_s:
+            return 1.0
+        return min(max(self._true_s / self._predicted_s, _LEAST_RATIO), _MOST_RATIO)
+
+
+class WaitCorrection:
+    """For what no prediction knows: later arrivals that go first, leavers, and store hits."""
+
+    def __init__(self) -> None:
+        self._queue = _Ratio()
+        self._answer = _Ratio()
+
+    def first_token_took(self, elapsed_s: float, predicted: Waits) -> None:
+        # A short wait is mostly noise.
+        if predicted.first.queue_s > predicted.first.alone_s:
+            self._queue.add(elapsed_s - predicted.first.alone_s, predicted.first.queue_s)
+
+    def answer_took(self, elapsed_s: float, predicted: Waits, length_ratio: float) -> None:
+        """`elapsed_s` is from the first token, and `length_ratio` is over the expected length."""
+        alone_s, slowed_s = _answer_times_s(predicted)
+        if slowed_s > alone_s:
+            self._answer.add(elapsed_s - alone_s * length_ratio, slowed_s * length_ratio)
+
+    def apply(self, predicted: Waits) -> Waits:
+        first, last = predicted
+        queue_s = first.queue_s * self._queue.value
+        slowed_s = _answer_times_s(predicted)[1] * self._answer.value
+        return Waits(
+            Wait(first.alone_s, queue_s, first.role),
+            Wait(last.alone_s, queue_s + slowed_s, last.role),
+        )
+
+
+def _answer_times_s(waits: Waits) -> tuple[float, float]:
+    return waits.last.alone_s - waits.first.alone_s, waits.last.queue_s - waits.first.queue_s
