@@ -35,7 +35,7 @@ def goodput(rig: Rig, grid: Grid) -> Iterator[Row]:
         peak_per_s = capacity_per_s(rig, shape)
         for load, timeout, statement, waits_for in product(*grid[1:]):
             timeouts_s = TIMEOUTS_S if timeout == "mix" else [float(timeout)]
-            clients = [SimClient(f"{s:g}", s, statement == "stated", waits_for) for s in timeouts_s]
+            clients = [SimClient("", s, statement == "stated", waits_for) for s in timeouts_s]
             run_s = rig.scale * max(_LEAST_RUN_S, _RUN_TIMEOUTS * max(timeouts_s))
             rng, starts_s = random.Random(0), _arrivals_s(load * peak_per_s, run_s)
             turns = (

@@ -45,7 +45,9 @@ class AdmissionRound:
     def run(self, admit: Callable[[Request], Admission]) -> None:
         lines = {name: self._line(name) for name in self._queue.tenant_names}
         while lines:
-            name = min(lines, key=lambda n: (self._room.of(n), self._queue.turn_of(n)))
+            name = next(iter(lines))
+            if len(lines) > 1:
+                name = min(lines, key=lambda n: (self._room.of(n), self._queue.turn_of(n)))
             for request in lines[name]:
                 admission = admit(request)
                 if admission is Admission.ADMITTED:

@@ -1,7 +1,7 @@
 """What each tenant has had of a worker, for its weight. The one that has had least goes next."""
 
-from collections import Counter
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from engine.scheduler.request import Request
 from wire.tenants import TenantShare
@@ -30,6 +30,13 @@ class FairQueue:
             self._prune_at = 2 * len(self._next_starts)
 
 
+@dataclass(slots=True)
+class _HeldRoom:
+    weight: float
+    rows: int = 0
+    tokens: int = 0
+
+
 class RoomShares:
     """The rows and tokens that admitted requests hold, during one plan.
 
@@ -39,45 +46,60 @@ class RoomShares:
     def __init__(self, admitted: Iterable[Request], most_rows: int, pool_tokens: int) -> None:
         self._most_rows = max(most_rows, 1)
         self._pool_tokens = pool_tokens
-        self._rows: Counter[str] = Counter()
-        self._tokens: Counter[str] = Counter()
-        self._weights: dict[str, float] = {}
-        self._overtaker_rows = self._overtaker_tokens = 0
-        for request in admitted:
-            self.add(request)
+        self._admitted = list(admitted)
+        self._overtakers = [request for request in self._admitted if request.overtook]
+        self._held: dict[str, _HeldRoom] | None = None  # counted only if tenants compete
 
-    def add(self, request: Request, sign: int = 1) -> None:
-        name, self._weights[name] = request.tenant
-        self._rows[name] += sign
-        self._tokens[name] += sign * request.total_tokens
+    def add(self, request: Request) -> None:
+        self._admitted.append(request)
         if request.overtook:
-            self._overtaker_rows += sign
-            self._overtaker_tokens += sign * request.total_tokens
+            self._overtakers.append(request)
+        if self._held is not None:
+            _count(self._held, request)
 
     def remove(self, request: Request) -> None:
-        self.add(request, -1)
+        self._admitted.remove(request)
+        self._overtakers = [other for other in self._overtakers if other is not request]
+        self._held = None
 
     def is_shared(self, request: Request) -> bool:
-        return any(name != request.tenant.name for name in self._weights)
+        name = request.tenant.name
+        return any(other.tenant.name != name for other in self._admitted)
 
     def of(self, tenant_name: str) -> float:
-        return self._share(tenant_name, 0, 0, self._weights.get(tenant_name, 1.0))
+        return self._share(self._by_tenant().get(tenant_name) or _HeldRoom(1), 0, 0)
 
     def including(self, request: Request) -> float:
-        return self._share(request.tenant.name, 1, request.total_tokens, request.tenant.weight)
+        held = self._by_tenant().get(request.tenant.name) or _HeldRoom(request.tenant.weight)
+        return self._share(held, 1, request.total_tokens)
 
     def excluding(self, request: Request) -> float:
-        return self._share(request.tenant.name, -1, -request.total_tokens, request.tenant.weight)
+        return self._share(self._by_tenant()[request.tenant.name], -1, -request.total_tokens)
 
     def may_overtake(self, request: Request, overtaken: Request) -> bool:
         """All that overtake must fit beside the one that waits, so its turn is sure to come."""
-        tokens = self._overtaker_tokens + request.total_tokens + overtaken.total_tokens
+        tokens = sum(other.total_tokens for other in self._overtakers)
         return (
-            self._overtaker_rows < _OVERTAKERS_SHARE * (self._most_rows - 1)
-            and self._overtaker_tokens < _OVERTAKERS_SHARE * self._pool_tokens
-            and tokens <= self._pool_tokens
+            len(self._overtakers) < _OVERTAKERS_SHARE * (self._most_rows - 1)
+            and tokens < _OVERTAKERS_SHARE * self._pool_tokens
+            and tokens + request.total_tokens + overtaken.total_tokens <= self._pool_tokens
         )
 
-    def _share(self, name: str, more_rows: int, more_tokens: int, weight: float) -> float:
-        rows, tokens = self._rows[name] + more_rows, self._tokens[name] + more_tokens
-        return max(rows / self._most_rows, tokens / self._pool_tokens) / weight
+    def _by_tenant(self) -> dict[str, _HeldRoom]:
+        if self._held is None:
+            self._held = {}
+            for request in self._admitted:
+                _count(self._held, request)
+        return self._held
+
+    def _share(self, held: _HeldRoom, more_rows: int, more_tokens: int) -> float:
+        rows, tokens = held.rows + more_rows, held.tokens + more_tokens
+        return max(rows / self._most_rows, tokens / self._pool_tokens) / held.weight
+
+
+def _count(by_tenant: dict[str, _HeldRoom], request: Request) -> None:
+    name, weight = request.tenant
+    held = by_tenant.get(name) or by_tenant.setdefault(name, _HeldRoom(weight))
+    held.weight = weight
+    held.rows += 1
+    held.tokens += request.total_tokens

@@ -7,7 +7,9 @@ from router.routing.cost import USUAL_OUTPUT_TOKENS
 
 _REMEMBERED_ANSWERS = 16
 _DECAY = 0.9
-_LEAST_RATIO, _MOST_RATIO = 0.5, 4.0
+_MOST_RATIO = 4.0
+# An answer that was cut off is taken to have needed this many times as long.
+_CUT_OFF_RATIO = 1.1
 
 
 class AnswerLengths:
@@ -24,7 +26,8 @@ class AnswerLengths:
 
 
 class _Ratio:
-    def __init__(self) -> None:
+    def __init__(self, least: float) -> None:
+        self._least = least
         self._true_s = self._predicted_s = 0.0
 
     def add(self, true_s: float, predicted_s: float) -> None:
@@ -36,15 +39,16 @@ class _Ratio:
     def value(self) -> float:
         if not self._predicted_s:
             return 1.0
-        return min(max(self._true_s / self._predicted_s, _LEAST_RATIO), _MOST_RATIO)
+        return min(max(self._true_s / self._predicted_s, self._least), _MOST_RATIO)
 
 
 class WaitCorrection:
     """For what no prediction knows: later arrivals that go first, leavers, and store hits."""
 
     def __init__(self) -> None:
-        self._queue = _Ratio()
-        self._answer = _Ratio()
+        self._queue = _Ratio(least=0.5)
+        # Running requests share their steps, so admitting too many would make all of them late.
+        self._answer = _Ratio(least=1)
 
     def first_token_took(self, elapsed_s: float, predicted: Waits) -> None:
         # A short wait is mostly noise.
@@ -56,6 +60,12 @@ class WaitCorrection:
         alone_s, slowed_s = _answer_times_s(predicted)
         if slowed_s > alone_s:
             self._answer.add(elapsed_s - alone_s * length_ratio, slowed_s * length_ratio)
+
+    def answer_cut_off(self, elapsed_s: float, predicted: Waits) -> None:
+        """Without these, only the answers that were in time would correct anything."""
+        alone_s, slowed_s = _answer_times_s(predicted)
+        if elapsed_s * _CUT_OFF_RATIO > alone_s + slowed_s * self._answer.value:
+            self.answer_took(elapsed_s * _CUT_OFF_RATIO, predicted, 1)
 
     def apply(self, predicted: Waits) -> Waits:
         first, last = predicted

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from router.admission.waits import Wait
+from router.admission.waits import Wait, Waits
 
 # Kept back for a prediction's error: a share of the time to spare, a smaller one if that is long.
 _MOST_RESERVE_SHARE = 0.25
@@ -19,14 +19,21 @@ class Deadline(NamedTuple):
     refuses: bool  # a request that would miss it. If not, that is only set aside
     is_timeout: bool = True  # the client leaves at it. If not, it is the operator's target
 
-    def allowed_wait_s(self, wait: Wait) -> float:
-        """For a request that has just arrived."""
-        spare_s = self.limit_s - wait.alone_s
-        return max(spare_s - self.reserve_s(wait), _LEAST_WAIT_SHARE * self.limit_s)
+    def wait_of(self, waits: Waits, prompts: int = 1) -> Wait:
+        if not self.is_for_last_token:
+            return waits.first
+        alone_s, queue_s, role = waits.last
+        return Wait(alone_s + (prompts - 1) * waits.first.alone_s, queue_s, role)
 
-    def reserve_s(self, wait: Wait) -> float:
+    def margin_s(self, waits: Waits, reserve_share: float) -> float:
+        """How long a request with these waits ahead of it may have waited already."""
+        wait = self.wait_of(waits)
+        return self.allowed_wait_s(wait, reserve_share) - wait.queue_s
+
+    def allowed_wait_s(self, wait: Wait, reserve_share: float = 1) -> float:
+        """From its arrival. `reserve_share` is of the usual reserve."""
         spare_s = max(self.limit_s - wait.alone_s, 0)
-        return min(_MOST_RESERVE_SHARE * spare_s, max(_RESERVE_S, _LEAST_RESERVE_SHARE * spare_s))
-
-    def spare_s(self, wait: Wait, age_s: float) -> float:
-        return self.limit_s - age_s - wait.queue_s - wait.alone_s
+        reserve_s = min(
+            _MOST_RESERVE_SHARE * spare_s, max(_RESERVE_S, _LEAST_RESERVE_SHARE * spare_s)
+        )
+        return max(spare_s - reserve_share * reserve_s, _LEAST_WAIT_SHARE * self.limit_s)

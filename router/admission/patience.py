@@ -5,9 +5,11 @@ requests that would be too late, which costs a patient client little. Refusing o
 clients go on leaving at that age, and that none has stayed longer.
 """
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 # Clients with one timeout leave within this share of it, and this much more, of each other.
@@ -29,67 +31,94 @@ def outlasted_s(timeout_s: float) -> float:
     return timeout_s * (1 + _SPREAD_SHARE) + _SPREAD_S
 
 
-class _Ending(NamedTuple):
+class Stay(NamedTuple):
     age_s: float
-    time_s: float
-    client_id: Hashable = None
+    client_id: Hashable
+    time_s: float  # at which it had that age
+
+
+class LearnedTimeout(NamedTuple):
+    timeout_s: float
+    last_left_s: float
+    unanimous_since_s: float  # infinite if somebody has stayed longer
+
+    def is_certain(self, now_s: float) -> bool:
+        """A batch that began as the first leaver did would have outlasted the timeout by now."""
+        proof_s = 2 * (outlasted_s(self.timeout_s) - self.timeout_s)
+        is_fresh = now_s - self.last_left_s <= _FRESH_AGES * self.timeout_s
+        return is_fresh and self.last_left_s - self.unanimous_since_s >= proof_s
 
 
 class Patience:
     def __init__(self) -> None:
-        self._leaves: deque[_Ending] = deque(maxlen=_MOST_REMEMBERED)
-        self._stays: deque[_Ending] = deque(maxlen=_MOST_REMEMBERED)
+        self._leaves: deque[Stay] = deque(maxlen=_MOST_REMEMBERED)
+        self._stays: deque[Stay] = deque(maxlen=_MOST_REMEMBERED)  # that ended in a reply
         self._shortest_leave_s = 0.0
-        self._timeout_s: float | None = None
-        self._client_ids: set[Hashable] = set()  # that left at it
-        self._last_left_s = 0.0
-        self._unanimous_since_s: float | None = None
+        self._by_client: dict[Hashable, LearnedTimeout | None] = {}
+        self._common: LearnedTimeout | None = None
 
     @property
     def has_evidence(self) -> bool:
         return bool(self._leaves)
 
-    def left(self, age_s: float, client_id: Hashable, now_s: float) -> None:
-        self._shortest_leave_s = min(self._shortest_leave_s, age_s) if self._leaves else age_s
-        self._leaves.append(_Ending(age_s, now_s, client_id))
+    def left(self, leave: Stay) -> None:
+        earlier_s = self._shortest_leave_s if self._leaves else math.inf
+        self._shortest_leave_s = min(earlier_s, leave.age_s)
+        self._leaves.append(leave)
 
-    def stayed(self, age_s: float, now_s: float) -> None:
-        if self._leaves and age_s > self._shortest_leave_s:
-            self._stays.append(_Ending(age_s, now_s))
+    def stayed(self, stay: Stay) -> None:
+        if self._leaves and stay.age_s > self._shortest_leave_s:
+            self._stays.append(stay)
 
-    def timeout_s(self, client_id: Hashable) -> float | None:
-        is_its = client_id in self._client_ids or len(self._client_ids) >= _COMMON_CLIENTS
-        return self._timeout_s if is_its else None
+    def timeout_of(self, client_id: Hashable) -> LearnedTimeout | None:
+        return self._by_client.get(client_id) or self._common
 
-    def is_certain(self, now_s: float) -> bool:
-        """A batch that began as the first leaver did would have outlasted the timeout by now."""
-        if self._timeout_s is None or self._unanimous_since_s is None:
-            return False
-        proof_s = 2 * (outlasted_s(self._timeout_s) - self._timeout_s)
-        is_fresh = now_s - self._last_left_s <= _FRESH_AGES * self._timeout_s
-        return is_fresh and self._last_left_s - self._unanimous_since_s >= proof_s
+    def review(self, open_stays: Iterable[Stay], now_s: float) -> None:
+        for ended in (self._leaves, self._stays):
+            recent = [e for e in ended if now_s - e.time_s <= _MEMORY_AGES * (e.age_s + 1)]
+            ended.clear()
+            ended += recent
+        leaves = sorted(self._leaves, key=attrgetter("age_s"))
+        longer = (stay for stay in open_stays if stay.age_s > self._shortest_leave_s)
+        stays = sorted([*leaves, *self._stays, *longer], key=attrgetter("age_s"))
+        self._common = _learn(leaves, stays, _COMMON_CLIENTS, self._common)
+        own_stays = _by_client(stays)
+        self._by_client = {
+            client_id: _learn(own_leaves, own_stays[client_id], 1, self._by_client.get(client_id))
+            for client_id, own_leaves in _by_client(leaves).items()
+        }
 
-    def review(self, open_ages_s: Iterable[float], now_s: float) -> None:
-        """Takes the longest timeout that shows. Those with shorter ones leave at no cost."""
-        for endings in (self._leaves, self._stays):
-            recent = [e for e in endings if now_s - e.time_s <= _MEMORY_AGES * (e.age_s + 1)]
-            endings.clear()
-            endings += recent
-        leaves = sorted(self._leaves, key=lambda leave: leave.age_s)
-        leave_ages_s = [leave.age_s for leave in leaves]
-        ages_s = sorted([*leave_ages_s, *(stay.age_s for stay in self._stays), *open_ages_s])
-        before_s, self._timeout_s = self._timeout_s, None
-        for end in range(len(leaves), 0, -1):
-            shortest_s = (leave_ages_s[end - 1] - _SPREAD_S) / (1 + _SPREAD_SHARE)
-            alike = leaves[bisect_left(leave_ages_s, shortest_s) : end]
-            timeout_s = alike[len(alike) // 2].age_s
-            longer = len(ages_s) - bisect_right(ages_s, outlasted_s(timeout_s))
-            if len(alike) >= max(_LEAST_LEAVERS, _LEAST_LEAVING_SHARE * (len(alike) + longer)):
-                self._timeout_s = timeout_s
-                self._client_ids = {leave.client_id for leave in alike}
-                self._last_left_s = max(leave.time_s for leave in alike)
-                break
-        if self._timeout_s is None or longer:
-            self._unanimous_since_s = None
-        elif self._unanimous_since_s is None or self._timeout_s > outlasted_s(before_s or 0):
-            self._unanimous_since_s = self._last_left_s
+
+def _by_client(stays: Iterable[Stay]) -> dict[Hashable, list[Stay]]:
+    grouped: dict[Hashable, list[Stay]] = {}
+    for stay in stays:
+        grouped.setdefault(stay.client_id, []).append(stay)
+    return grouped
+
+
+def _learn(
+    leaves: Sequence[Stay], stays: Sequence[Stay], least_clients: int, before: LearnedTimeout | None
+) -> LearnedTimeout | None:
+    """The longest timeout that shows, since clients with shorter ones leave while they queue.
+
+    Both lists are sorted by age, and `stays` includes `leaves`.
+    """
+    if len({leave.client_id for leave in leaves}) < least_clients:
+        return None
+    age_of = attrgetter("age_s")
+    end = len(leaves)
+    while end >= _LEAST_LEAVERS:
+        shortest_s = (leaves[end - 1].age_s - _SPREAD_S) / (1 + _SPREAD_SHARE)
+        start = bisect_left(leaves, shortest_s, key=age_of)
+        alike, end = leaves[start:end], start
+        timeout_s = alike[len(alike) // 2].age_s
+        longer = len(stays) - bisect_right(stays, outlasted_s(timeout_s), key=age_of)
+        if len(alike) < max(_LEAST_LEAVERS, _LEAST_LEAVING_SHARE * (len(alike) + longer)):
+            continue
+        if len({leave.client_id for leave in alike}) < least_clients:
+            continue
+        since_s = last_left_s = max(leave.time_s for leave in alike)
+        if before and timeout_s <= outlasted_s(before.timeout_s):
+            since_s = min(since_s, before.unanimous_since_s)
+        return LearnedTimeout(timeout_s, last_left_s, math.inf if longer else since_s)
+    return None

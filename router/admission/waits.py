@@ -1,6 +1,5 @@
 """Predicts when a request would get its first token and its last, as the schedulers would do it."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import median_low
 from typing import NamedTuple
@@ -44,6 +43,10 @@ class Waits(NamedTuple):
 class WaitPredictor:
     def __init__(self) -> None:
         self._backlogs: dict[str, WorkerBacklog] = {}
+
+    @property
+    def is_empty(self) -> bool:
+        return all(backlog.is_empty for backlog in self._backlogs.values())
 
     def add_worker(self, worker_id: str) -> None:
         self._backlogs[worker_id] = WorkerBacklog()
@@ -104,7 +107,9 @@ class WaitPredictor:
         for _ in range(4):
             step_s = decode.step_s(rows, min(rows, fair_rows), token_s)
             joining = unanswered * steps * step_s / backlog_s if backlog_s else all_rows
-            rows = min(max(answered, joining), all_rows, most_rows)
+            before, rows = rows, min(max(answered, joining), all_rows, most_rows)
+            if rows < before + 1:
+                break
         lone_step_s = decode.step_s(1, 1, token_s)
         slowed_s = steps * max(step_s - lone_step_s, 0)
 
@@ -112,9 +117,6 @@ class WaitPredictor:
         first = Wait(own_s, max(prompts_s, room_s), "decode" if room_s > prompts_s else prompt_role)
         last_role: Role = "decode" if slowed_s > first.queue_s else first.role
         return Waits(first, Wait(own_s + steps * lone_step_s, first.queue_s + slowed_s, last_role))
-
-    def unfinished_workers(self) -> Iterable[str]:
-        return (id_ for id_, backlog in self._backlogs.items() if not backlog.is_empty)
 
     def _work_token_s(self, computer: WorkerBacklog) -> float:
         if measured_s := computer.report.work_token_s:

@@ -66,7 +66,7 @@ class Dispatcher(Generic[RequestT]):
         """Call `advance` once the routing policy has the worker's cache events."""
         self._workers[worker_id] = _DispatchedWorker(role, pool_tokens)
         self.policy.add_worker(worker_id, role, page_size, pool_tokens)
-        self.admission.waits.add_worker(worker_id)
+        self.admission.add_worker(worker_id)
         self._waiting.unblock()
         self.mark_alive(worker_id)
 
