@@ -75,26 +75,36 @@ class AdmissionRound:
                 break
         else:
             return
-        head_tokens = self._queue.uncached_tokens(head)
-        for request, tokens in self._queue.shortest_first(tenant_name):
+        for request in self._shorter_first(head):
             if request in tried:
                 continue
-            is_short = can_pass(request, tokens, head, head_tokens)
-            if not (is_short or request is head) or not self._may_overtake(request, head):
-                return
-            if not self._step_has_room(request):
+            if not (self._may_overtake(request, head) and self._step_has_room(request)):
                 return
             request.overtook = True
             yield request
 
+    def _shorter_first(self, head: Request) -> Iterator[Request]:
+        """Those of its tenant that may pass it, and then itself."""
+        if head.is_new:
+            head_tokens = self._queue.uncached_tokens(head)
+            for request, tokens in self._queue.shortest_first(head.tenant.name):
+                if not can_pass(request, tokens, head, head_tokens):
+                    break
+                yield request
+        yield head
+
     def _may_overtake(self, request: Request, head: Request) -> bool:
         room, blocked = self._room, self._blocked
+        # Sizes cannot show that its turn will come: output grows, hybrid pools are smaller, and
+        # overtakers count against their tenant. But the requests older than it do end.
+        if blocked and not room.has_older(blocked):
+            return False
         if blocked and blocked.tenant.name != request.tenant.name:
             # With any more, it would be retracted to make room for the one that is blocked.
             return room.including(request) <= room.including(blocked) and room.may_overtake(
                 request, blocked
             )
-        return request is not head and head.is_new and room.may_overtake(request, head)
+        return request is not head and room.may_overtake(request, head)
 
     def _step_has_room(self, request: Request) -> bool:
         """A request is matched only once it can run, to find what those ahead have just cached."""

@@ -49,6 +49,9 @@ class BatchBuilder:
         if len(decoding) < len(running):
             prompts = _by_tenant(request for request in running if request.pending_tokens > 1)
             ends |= self._share_chunk(prompts, queued_tenants, small_awaited)
+        elif self._passing_debts:
+            self._passing_debts.clear()
+            self._fair_queue.clear()
         return [
             ScheduledTokens(request, request.computed_tokens, end, end == request.total_tokens)
             for request in running
@@ -136,14 +139,16 @@ def _by_tenant(requests: Iterable[Request]) -> dict[str, list[Request]]:
 
 
 def _passing(line: Sequence[Request]) -> list[Request]:
-    """The prompts that are short beside one that is ahead of them, the shortest first."""
-    passing, longest = [], line[0]
+    """The prompts that are short beside one that is ahead of them, in the order that they go."""
+    passing, most_tokens, best_priority = [], 0, math.inf
     for request in line:
-        if can_pass(request, request.pending_tokens, longest, longest.pending_tokens):
+        tokens = request.pending_tokens
+        if PASSING_RATIO * tokens <= most_tokens and request.priority <= best_priority:
             passing.append(request)
-        elif request.pending_tokens > longest.pending_tokens:
-            longest = request
-    return sorted(passing, key=attrgetter("pending_tokens"))
+        else:
+            most_tokens = max(most_tokens, tokens)
+            best_priority = min(best_priority, request.priority)
+    return sorted(passing, key=attrgetter("priority", "pending_tokens"))
 
 
 def can_pass(request: Request, tokens: int, other: Request, other_tokens: int) -> bool:

@@ -121,6 +121,8 @@ class SchedulePolicyQueue:
             admissible.by_size.discard(request)
             if not admissible.by_policy.requests:
                 del self._admissible[name]
+            if not self._admissible:
+                self._fair_queue.clear()
         if bootstrapping := self._bootstrapping.get(name):
             bootstrapping.discard(request)
             if not bootstrapping.requests:

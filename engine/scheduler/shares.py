@@ -21,6 +21,11 @@ class FairQueue:
     def start_of(self, tenant_name: str) -> float:
         return max(self._next_starts.get(tenant_name, 0.0), self._now)
 
+    def clear(self) -> None:
+        """Call it when nobody waits. What a tenant had then, it had at nobody's cost."""
+        self._next_starts.clear()
+        self._now, self._prune_at = 0.0, 0
+
     def charge(self, tenant: TenantShare, tokens: int) -> None:
         self._now = self.start_of(tenant.name)
         self._next_starts[tenant.name] = self._now + tokens / tenant.weight
@@ -76,8 +81,11 @@ class RoomShares:
     def excluding(self, request: Request) -> float:
         return self._share(self._by_tenant()[request.tenant.name], -1, -request.total_tokens)
 
+    def has_older(self, request: Request) -> bool:
+        return any(other.arrival < request.arrival for other in self._admitted)
+
     def may_overtake(self, request: Request, overtaken: Request) -> bool:
-        """All that overtake must fit beside the one that waits, so its turn is sure to come."""
+        """All that overtake must fit beside the one that waits, so that they seldom delay it."""
         tokens = sum(other.total_tokens for other in self._overtakers)
         return (
             len(self._overtakers) < _OVERTAKERS_SHARE * (self._most_rows - 1)
