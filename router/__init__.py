@@ -1,1 +1,1 @@
-"""The HTTP API, the tokeniser and routing. `RoutingPolicy.place` picks a request's workers."""
+"""The HTTP API, the tokeniser and routing. `RoutingPolicy.choose` picks a request's workers."""

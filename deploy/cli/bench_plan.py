@@ -19,9 +19,10 @@ from bench.sim.trace import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, read_trace
 from bench.sim.workloads import WORKLOADS
 from deploy.cli.bench_flags import WORKLOAD_NAMES, BenchFlags
 from deploy.cli.sweep import MAX_LOAD, MAX_RUNS, split_values
-from deploy.config.loader import RawSetting, flag_of, fold_choice, parse, read_secret
+from deploy.config.loader import RawSetting, flag_of, parse
 from wire.errors import StartupError
 from wire.logs import printable
+from wire.parsing.spelling import fold_choice, read_secret
 
 DEFAULT_CONCURRENCY = 4
 MAX_CONCURRENCY = 50_000  # each has a port

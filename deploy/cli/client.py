@@ -6,8 +6,8 @@ from typing import Any
 
 import httpx
 
-from deploy.config.loader import read_secret
 from wire.errors import StartupError
+from wire.parsing.spelling import read_secret
 
 
 @contextmanager

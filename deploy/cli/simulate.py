@@ -17,8 +17,8 @@ from bench.sim.trace import read_trace, replay
 from bench.sim.workloads import WORKLOADS
 from deploy.cli.output import ReportOutput, showing_progress
 from deploy.cli.sweep import values_of
-from deploy.config.loader import fold_choice
 from wire.errors import StartupError
+from wire.parsing.spelling import fold_choice
 
 
 def choose_source(trace: Path | None, workload: str | None) -> Source:

@@ -12,11 +12,9 @@ import yaml
 
 from router.http.origins import origin_of
 from wire.errors import StartupError
+from wire.parsing.spelling import fold_choice, read_secret, respell_count
+from wire.parsing.yaml_text import NULL_TAG, parse_yaml, read_text, scalar_text
 from wire.settings import Bytes, Settings
-from wire.spelling import fold_choice as fold_choice
-from wire.spelling import read_secret as read_secret
-from wire.spelling import respell_count
-from wire.yaml_text import NULL_TAG, parse_yaml, read_text, scalar_text
 
 FIELDS = {field.name: field for field in dataclasses.fields(Settings)}
 SECRETS = frozenset(name for name, field in FIELDS.items() if not field.repr)

@@ -13,7 +13,7 @@ _SIZE_CLASSES_PER_DOUBLING = 4
 
 
 @dataclass(slots=True)
-class _TenantBacklog:
+class _TenantWork:
     weight: float
     requests: int = 0  # that it decodes, or will
     unanswered: int = 0  # of those
@@ -31,9 +31,12 @@ class WorkerBacklog:
     def __init__(self) -> None:
         self.report = LoadReport()
         self._reported_s = 0.0
-        self._own: dict[str, _TenantBacklog] = {}
+        self._own: dict[str, _TenantWork] = {}
         self._answers = 0
         self._answer_tokens = 0.0
+        self.answered_work = (
+            0.0  # that it did itself for the prompts of the requests that it decodes
+        )
 
     def set_report(self, report: LoadReport, now_s: float) -> None:
         self.report, self._reported_s = report, now_s
@@ -91,7 +94,7 @@ class WorkerBacklog:
     def rows(self, tenant: TenantShare) -> tuple[int, int, float]:
         """With a new request: all, those with no token yet, and those within the tenant's share."""
         totals = dict(self._totals())
-        own = totals.pop(tenant.name, None) or _TenantBacklog(tenant.weight)
+        own = totals.pop(tenant.name, None) or _TenantWork(tenant.weight)
         level = (own.requests + 1) / tenant.weight
         others = totals.values()
         return (
@@ -117,23 +120,23 @@ class WorkerBacklog:
         )
         return min(whole_s, max(fair_s, SHARED_STEP_RATIO * report.least_step_s))
 
-    def _totals(self) -> Iterator[tuple[str, _TenantBacklog]]:
+    def _totals(self) -> Iterator[tuple[str, _TenantWork]]:
         if not self.report.other_routers:
             return iter(self._own.items())
         totals = {
-            name: _TenantBacklog(b.weight, b.requests, b.unanswered, work=b.work)
+            name: _TenantWork(b.weight, b.requests, b.unanswered, work=b.work)
             for name, b in self._own.items()
         }
         for load in self.report.other_routers:
-            total = totals.setdefault(load.name, _TenantBacklog(load.weight))
+            total = totals.setdefault(load.name, _TenantWork(load.weight))
             total.requests += load.requests
             total.unanswered += load.unanswered
             total.work += load.work
         return iter(totals.items())
 
-    def _of(self, tenant: TenantShare) -> _TenantBacklog:
+    def _of(self, tenant: TenantShare) -> _TenantWork:
         if tenant.name not in self._own:
-            self._own[tenant.name] = _TenantBacklog(tenant.weight)
+            self._own[tenant.name] = _TenantWork(tenant.weight)
         self._own[tenant.name].weight = tenant.weight
         return self._own[tenant.name]
 

@@ -16,6 +16,7 @@ from router.admission.waits import Wait, Waits
 
 # While conversations are running, a new one may wait only this share of what their turns may.
 NEW_CONVERSATION_SHARE = 0.6
+_TURN_MEMORY_S = 60.0
 # A client counts as having given up only if idle workers would have been this much quicker.
 _DELAYED_SHARE = 0.9
 
@@ -54,7 +55,7 @@ class TenantEpisode:
         self._last_turn_s = now_s
 
     def allowed_wait_s(self, deadline: Deadline, wait: Wait, is_turn: bool, now_s: float) -> float:
-        yields = not is_turn and now_s - self._last_turn_s < deadline.limit_s
+        yields = not is_turn and now_s - self._last_turn_s < _TURN_MEMORY_S
         return deadline.allowed_wait_s(wait) * (NEW_CONVERSATION_SHARE if yields else 1)
 
     def refuse(self, excess_s: float, wait: Wait, deadline: Deadline, now_s: float) -> Refusal:

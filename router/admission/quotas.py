@@ -12,7 +12,7 @@ MOST_RETRY_AFTER_S = 30
 
 
 @dataclass(slots=True)
-class _Places:
+class _TenantPlaces:
     weight: float
     open: int = 0
     queued: dict[Hashable, float] = field(default_factory=dict)  # since when, the oldest first
@@ -23,12 +23,12 @@ class Quotas:
 
     def __init__(self, max_queued_requests: int) -> None:
         self._max_queued_requests = max_queued_requests
-        self._places: dict[str, _Places] = {}
+        self._places: dict[str, _TenantPlaces] = {}
         self._queued = 0
         self._paid_up_s: dict[str, float] = {}  # when each will have a minute's tokens again
 
     def opened(self, request: Hashable, tenant: Tenant, now_s: float) -> None:
-        places = self._places.setdefault(tenant.name, _Places(tenant.weight))
+        places = self._places.setdefault(tenant.name, _TenantPlaces(tenant.weight))
         places.weight = tenant.weight
         places.open += 1
         places.queued[request] = now_s
@@ -78,7 +78,7 @@ class Quotas:
         return None
 
 
-def _turnover_s(places: _Places, now_s: float) -> int:
+def _turnover_s(places: _TenantPlaces, now_s: float) -> int:
     """The oldest has waited about as long as the queue takes to turn over."""
     waited_s = now_s - next(iter(places.queued.values()), now_s)
     return max(1, min(math.ceil(waited_s), MOST_RETRY_AFTER_S))

@@ -78,6 +78,8 @@ class WaitPredictor:
             computer.add_prompt(demand.tenant, demand.priority, demand.work, sign)
         if decode := self._backlogs.get(demand.decode):
             decode.add_answer(demand.tenant, demand.output_tokens, not demand.is_answered, sign)
+            if demand.is_answered and demand.computer == demand.decode:
+                decode.answered_work += sign * demand.whole_work
 
     def remove(self, demand: Demand) -> None:
         self.add(demand, -1)
@@ -96,9 +98,8 @@ class WaitPredictor:
 
         all_rows, unanswered, fair_rows = decode.rows(tenant)
         most_rows = decode.most_rows(demand.prompt_tokens + demand.output_tokens)
-        turnover_s = decode.mean_answer_tokens(demand.output_tokens) * decode.step_s(
-            most_rows, most_rows, token_s
-        )
+        answer_tokens = decode.mean_answer_tokens(demand.output_tokens)
+        turnover_s = answer_tokens * decode.step_s(most_rows, most_rows, token_s)
         room_s = max(fair_rows / most_rows - 1, 0) * turnover_s
 
         # Requests that wait for their prompts join its steps only as fast as those are computed.
@@ -112,6 +113,11 @@ class WaitPredictor:
                 break
         lone_step_s = decode.step_s(1, 1, token_s)
         slowed_s = steps * max(step_s - lone_step_s, 0)
+        # As the requests that it decodes end, others like them come, and their prompts share steps.
+        # So does a queue of prompts, which is likely to be as long behind this one as before it.
+        replaced_s = decode.answered_work * token_s * steps / answer_tokens
+        behind_s = min(prompts_s, steps * decode.report.step_s) if computer is decode else 0
+        slowed_s += max(replaced_s, behind_s)
 
         prompt_role: Role = "decode" if computer is decode else "prefill"
         first = Wait(own_s, max(prompts_s, room_s), "decode" if room_s > prompts_s else prompt_role)

@@ -25,7 +25,7 @@ class _DispatchedWorker(NamedTuple):
     pool_tokens: int
 
 
-class _Choice(NamedTuple):
+class _ChosenRoute(NamedTuple):
     route: Route
     keys: Sequence[PageKey]
 
@@ -229,7 +229,7 @@ class Dispatcher(Generic[RequestT]):
         self._start(request, choice, now_s)
         return True
 
-    def _choose(self, request: RequestT, now_s: float) -> _Choice | None:
+    def _choose(self, request: RequestT, now_s: float) -> _ChosenRoute | None:
         excluded = self._excluded_for(request)
         if not self._largest_decode_tokens(excluded):
             return None
@@ -238,9 +238,9 @@ class Dispatcher(Generic[RequestT]):
             if self._largest_decode_tokens(excluded | others):
                 excluded |= others
         keys, tail = request.pages()
-        return _Choice(self.policy.choose(keys, *_sizes(request), now_s, tail, excluded), keys)
+        return _ChosenRoute(self.policy.choose(keys, *_sizes(request), now_s, tail, excluded), keys)
 
-    def _start(self, request: RequestT, choice: _Choice, now_s: float) -> None:
+    def _start(self, request: RequestT, choice: _ChosenRoute, now_s: float) -> None:
         route, attempt_id = choice.route, f"{request.id}-{request.attempts}"
         self.policy.open(attempt_id, route, choice.keys, *_sizes(request), now_s)
         worker_ids = list(filter(None, (route.prefill, route.decode)))

@@ -85,7 +85,7 @@ _DESCRIPTION = (
 # The document keeps these names, which in the code belong to protobuf messages.
 _PUBLISHED_NAMES = {"FlushBody": "Flush", "FlushReply": "Flushed"}
 _KEYS = {
-    "apiKey": "Any --api-key, if the server has one.",
+    "apiKey": "An --api-key or a key of --tenants, if the server has either.",
     "adminKey": "The --admin-key. If the server has none, it answers loopback only.",
 }
 

@@ -14,8 +14,8 @@ import yaml
 
 from router.tenants.tenant import Tenant
 from wire.errors import StartupError
-from wire.spelling import fold_choice, read_secret, respell_count
-from wire.yaml_text import NULL_TAG, parse_yaml, read_text, scalar_text
+from wire.parsing.spelling import fold_choice, read_secret, respell_count
+from wire.parsing.yaml_text import NULL_TAG, parse_yaml, read_text, scalar_text
 
 MIN_WEIGHT, MAX_WEIGHT = 0.001, 1_000_000
 _LIMITS = ("max_concurrent_requests", "max_queued_requests", "tokens_per_minute")

@@ -7,7 +7,7 @@ from deploy.cli.main import app
 from deploy.config.loader import FIELDS, flag_of, load_settings, variable_of
 from wire.errors import StartupError
 from wire.settings import Settings
-from wire.yaml_text import MAX_CONFIG_BYTES
+from wire.parsing.yaml_text import MAX_CONFIG_BYTES
 
 CLEAN = "model: org/name\npage-size: 32\n"
 

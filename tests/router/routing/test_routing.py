@@ -126,7 +126,9 @@ def test_reported_speeds_reach_the_routing_policy(make_rig, monkeypatch):
 
 
 def test_both_workers_get_the_priority_and_the_prefix_history(make_rig, path, monkeypatch):
-    monkeypatch.setattr(ConversationTracker, "trace_back", lambda *_: PrefixHistory(3, 5, 0.5, 2, 7))
+    monkeypatch.setattr(
+        ConversationTracker, "trace_back", lambda *_: PrefixHistory(3, 5, 0.5, 2, 7)
+    )
     rig = make_rig(schedule_policy="priority")
     rig.create(path, priority=-(2**63))
     for worker in (rig.prefill, rig.decode):

@@ -9,7 +9,7 @@ import pytest
 from router.tenants.file import read_tenants
 from router.tenants.tenant import Tenant
 from wire.errors import StartupError
-from wire.yaml_text import MAX_CONFIG_BYTES
+from wire.parsing.yaml_text import MAX_CONFIG_BYTES
 
 CLEAN = """\
 tenants:

@@ -1,0 +1,1 @@
+"""Reads what people type in flags and files, for the command and for the router."""
