@@ -62,6 +62,20 @@ def test_a_short_prompt_takes_pages_that_a_long_one_cannot_use_yet(role):
 
 
 @both_roles
+@pytest.mark.parametrize(
+    ("long_tokens", "rows", "overtakers"), [(110, 100, 5), (110, 9, 2), (180, 100, 1)]
+)
+def test_overtakers_hold_a_quarter_at_most_and_fit_beside_the_long_one(
+    role, long_tokens, rows, overtakers
+):
+    worker = Worker(role, pages=50, chunk_tokens=200, max_running_requests=rows)
+    worker.add(99)
+    worker.add(long_tokens)
+    worker.top_up(8, 11)
+    assert len(worker.step()) == 1 + overtakers
+
+
+@both_roles
 @pytest.mark.parametrize("short_tokens", [3, 16, 40])
 def test_a_long_prompt_keeps_two_thirds_of_the_tokens(role, short_tokens):
     worker = Worker(role, pages=1000)
@@ -93,9 +107,9 @@ def test_nothing_passes_a_running_prompt_of_better_priority(role, priorities):
     worker = Worker(role, pages=400)
     longs = {p: worker.add(60 if p == 0 else 400, priority=p) for p in priorities}
     short = worker.add(4, priority=1)
-    while longs[0].queue:
-        step = worker.step()
-        assert short not in step or not longs[0].queue
+    while longs[0].pending_tokens > 16:
+        worker.step()
+        assert short.cached_tokens is None, "it has been admitted"
 
 
 @both_roles
@@ -146,7 +160,28 @@ def test_a_tenants_first_request_takes_room_that_another_tenants_cannot_use_yet(
     assert first in worker.step()
 
 
+@pytest.mark.parametrize(("tokens", "overtakes"), [(11, True), (19, False)])
+def test_a_tenant_overtakes_another_only_within_that_ones_share(no_headroom, tokens, overtakes):
+    worker = Worker("decode", pages=50, chunk_tokens=200)
+    worker.add(129, C, max_tokens=8)
+    worker.add(29, A, max_tokens=8)
+    worker.step()
+    blocked, late = worker.add(44, B), worker.add(tokens, A)
+    assert (late in worker.step()) == overtakes
+    assert blocked.queue == RESERVATION
+
+
 # ---- Tenants
+
+
+@both_roles
+def test_tenants_take_turns_at_a_single_row_by_weight(role):
+    worker = Worker(role, pages=1000, max_running_requests=1)
+    for _ in range(40):
+        worker.top_up(2, 16, A)
+        worker.top_up(2, 16, HEAVY)
+        worker.step()
+    assert (worker.computed[A], worker.computed[HEAVY]) == (10 * 16, 30 * 16)
 
 
 @both_roles
