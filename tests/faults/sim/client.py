@@ -3,12 +3,11 @@
 from collections.abc import Callable
 
 from bench.sim.messages import SimOutput
-from bench.sim.router import SimStream
+from bench.sim.router import SimRouter, SimStream
 from bench.sim.traffic import SimTurn
 from decode.scheduler import DecodeScheduler
 from engine.scheduler.request import ScheduledTokens
 from prefill.scheduler import PrefillScheduler
-from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.request import Failure
 from tests.faults.sim.dice import Dice
 from tests.faults.sim.process import Process
@@ -26,8 +25,8 @@ class Client(SimStream):
         self,
         number: int,
         turn: SimTurn,
-        dispatcher: Dispatcher[SimStream],
-        router: Process,
+        router: SimRouter,
+        process: Process,
         dice: Dice,
         check_failure: Callable[["Client", Failure], None],
     ) -> None:
@@ -40,8 +39,9 @@ class Client(SimStream):
         self.fatal_output_tokens: int | None = None
         self.kills = 0
         self.had_mishap = False  # its trial or retrial lost a worker that no open attempt killed
-        self._dispatcher = dispatcher
+        self.was_set_aside = False
         self._router = router
+        self._process = process
         self._dice = dice
         self._check_failure = check_failure
         self._next_token = self._taken_token = turn.prompt_tokens
@@ -52,15 +52,25 @@ class Client(SimStream):
             return span.end_token > self.fatal_token
         return span.request.output_tokens == self.fatal_output_tokens
 
+    @property
+    def is_set_aside(self) -> bool:
+        dispatcher = self._router.dispatcher
+        return self.id in dispatcher.requests and dispatcher.admission._is_aside(self)
+
     def send(self) -> None:
-        self._dispatcher.open(self, self._router.now_s)
+        if refusal := self._router.admit(self):
+            assert not self.attempts, f"request {self.id} was refused after it had been placed"
+            assert refusal.retry_after_s >= 1, f"request {self.id} is told to return at once"
+            self._end(f"refused for {refusal.reason}")
 
     def leave(self) -> None:
         if self.ending is None:
-            if self.attempt is None:
+            if self.is_set_aside:
+                self._dice.note("aborted while set aside")
+            elif self.attempt is None:
                 self._dice.note("aborted while paused" if self.is_full else "aborted unplaced")
             self._end("aborted")
-            self._dispatcher.release(self, self._router.now_s)
+            self._router.abandon(self)
 
     def deliver(self, output: SimOutput) -> None:
         tokens, end_token = output.tokens, self.prompt_tokens + self.max_tokens
@@ -74,7 +84,7 @@ class Client(SimStream):
         elif tokens.stop - self._taken_token == self.buffer_tokens:
             self.is_full = True
             self._dice.note("paused", self.id)
-            self._router.after(self._dice.delay_s(1), self._take)
+            self._process.after(self._dice.delay_s(1), self._take)
 
     def give_up(self, failure: Failure) -> None:
         self._check_failure(self, failure)
@@ -82,7 +92,7 @@ class Client(SimStream):
 
     def _take(self) -> None:
         self.is_full, self._taken_token = False, self._next_token
-        self._dispatcher.resume(self, self._router.now_s)
+        self._router.dispatcher.resume(self, self._process.now_s)
 
     def _end(self, ending: str) -> None:
         assert self.ending is None, f"request {self.id} was {self.ending}, and then {ending}"

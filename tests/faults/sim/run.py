@@ -8,6 +8,8 @@ from bench.sim.router import SimRouter
 from bench.sim.run import worker_roles
 from bench.sim.world import SimStaging, World
 from engine.scheduler.base import LOADING
+from prefill.scheduler import IN_FLIGHT
+from router.admission.client import ClientTerms
 from router.dispatch.request import Failure
 from tests.faults.sim.client import QUEUES, Client
 from tests.faults.sim.dice import Dice
@@ -57,7 +59,7 @@ class _Run:
         self._attached: dict[str, Machine] = {}  # the latest that the router has called
         self._outage_s: float | None = None
         self._clients = {
-            str(n): Client(n, turn, self._dispatcher, self._process, dice, self._check_failure)
+            str(n): Client(n, turn, self._router, self._process, dice, self._check_failure)
             for n, turn in enumerate(scenario.turns)
         }
 
@@ -77,9 +79,18 @@ class _Run:
     def _plan_clients(self) -> None:
         dice, clients = self._dice, list(self._clients.values())
         leaving, slow = dice.choice([0, 0.2, 0.4]), dice.choice([0, 0.3])
+        stating, timeout_s = dice.choice([0, 0, 0.5, 1]), dice.choice([0.1, 0.2, 0.4])
+        # Then prefill may let go of pages that decode, which has yet to hear, is still reading.
+        racing = 0.5 if "late Abort" in dice.chances else 0
         for client in clients:
             self._process.at(client.turn.delay_s, client.send)
-            if dice.random() < leaving:
+            stated_s = timeout_s if dice.random() < stating else None
+            client.client = ClientTerms(dice.randrange(2), stated_s, streamed=dice.random() < 0.5)
+            if stated_s and dice.random() < 0.3:  # the others outstay what they have stated
+                self._process.at(client.turn.delay_s + stated_s, client.leave)
+            if dice.random() < racing:
+                client.leaves_in = [f"prefill {IN_FLIGHT}"]
+            elif dice.random() < leaving:
                 client.leaves_in = [dice.choice(QUEUES)]
             elif leaving:  # few requests load, and not for long
                 client.leaves_in = [queue for queue in QUEUES if queue.endswith(LOADING)]
@@ -140,6 +151,8 @@ class _Run:
     def _end(self, machine: Machine, cause: str) -> None:
         process, role = machine.process, machine.worker.ROLE
         self._dice.note(f"{role} {cause}", process.name)
+        if any(client.is_set_aside for client in self._clients.values()):
+            self._dice.note(f"worker {cause} with a request set aside")
         process.is_alive = False
         if cause == "drained":
             self._network.hang_up(process)
@@ -182,6 +195,15 @@ class _Run:
     def _check_router(self) -> None:
         self._note_outage()
         self._dispatcher.check()
+        for client in self._clients.values():
+            if client.was_set_aside and client.attempt:
+                client.was_set_aside = False
+                self._dice.note("placed after being set aside", client.id)
+            elif not (client.attempt or client.was_set_aside) and client.is_set_aside:
+                client.was_set_aside = True
+                self._dice.note("set aside", client.id)
+                if self._dice.random() < 0.5:  # few are, and not for long
+                    self._clock.after(self._dice.delay_s(0.1), self._strike)
 
     def _check_failure(self, client: Client, failure: Failure) -> None:
         if failure == "no_worker":
@@ -195,6 +217,7 @@ class _Run:
             assert client.ending, f"request {client.id} never ended"
             assert client.kills <= MOST_KILLS, f"request {client.id} killed {client.kills} workers"
         assert not self._dispatcher.requests
+        assert self._dispatcher.admission.next_review_s is None
         self._dispatcher.check()
         assert self._router.connections.keys() == self._machines.keys()
         index = self._dispatcher.policy._index

@@ -12,6 +12,7 @@ from bench.sim.run import tier_sizes
 from bench.sim.traffic import SimTurn
 from kvstore.memory.page_ids import STATE, WINDOW
 from kvstore.memory.sizes import HybridSizes, TierSizes
+from router.tenants.tenant import Tenant
 from tests.faults.sim.dice import Dice
 from wire import settings as choices
 from wire.keys import pages_for
@@ -110,6 +111,7 @@ def _settings(dice: Dice) -> Settings:
         in_batch_prefix=dice.random() < 0.7,
         disaggregation=dice.choice(["auto", "always"]),
         route_policy=dice.choice(get_args(choices.RoutePolicy)),
+        max_queued_requests=dice.choice([3, 100, 100, 100]),
         worker_timeout=1,
         restart_wait=dice.choice([0, 0.5, 120, 120, 120, 120]),
         drain_timeout=dice.choice([0, 0.1, 30]),
@@ -128,22 +130,31 @@ def _hybrid_sizes(dice: Dice, name: str, full_attn: TierSizes, window_tokens: in
     return HybridSizes(name, PAGE_SIZE, reach_pages, *pages)
 
 
+def _tenant(dice: Dice, name: str) -> Tenant:
+    most_requests = 2 if dice.random() < 0.1 else None
+    return Tenant(name, dice.choice([0.5, 1, 1, 4]), max_concurrent_requests=most_requests)
+
+
 def _turns(dice: Dice) -> list[SimTurn]:
     """Most begin as an earlier one did, or with its answer too. Each has a key for every token."""
     new_keys = (b"%d" % number for number in count())
     turns: list[SimTurn] = []
-    for _ in range(dice.randint(6, 12)):
+    tenants = [_tenant(dice, name) for name in "abc"[: dice.randint(1, 3)]]
+    for _ in range(dice.randint(6, 11)):
+        tenant = dice.choice(tenants)
         prompt_tokens = dice.randint(1, _MOST_PROMPT_TOKENS)
         output_tokens = dice.choice(
             [1, 2, dice.randint(3, 8), dice.randint(9, _MOST_OUTPUT_TOKENS)]
         )
         shared: Sequence[bytes] = ()
-        if turns and dice.random() < 0.7:
-            earlier = dice.choice(turns)
+        own_turns = [turn for turn in turns if turn.tenant is tenant]
+        if own_turns and dice.random() < 0.75:
+            earlier = dice.choice(own_turns)
             prompt_tokens = max(prompt_tokens, earlier.prompt_tokens)
             shared = earlier.keys[: dice.randint(1, 8)]
         pages = pages_for(prompt_tokens + output_tokens, PAGE_SIZE)
         keys = [*shared[:pages], *(next(new_keys) for _ in range(pages - len(shared)))]
         arrives_s = dice.choice([dice.uniform(0, BUSY_S), dice.randrange(3) * BUSY_S / 3])
-        turns.append(SimTurn(arrives_s, prompt_tokens, output_tokens, keys, dice.randrange(3)))
+        sizes, priority = (prompt_tokens, output_tokens), dice.randrange(3)
+        turns.append(SimTurn(arrives_s, *sizes, keys, priority, tenant=tenant))
     return turns
