@@ -55,13 +55,14 @@ groups:
               sum by (namespace, job) (rate(kvrelay_requests_total[5m]))
             - sum by (namespace, job) (rate(kvrelay_refused_requests_total{reason="tenant_limit"}[5m]))
           ) > 0.01
+          or sum by (namespace, job, role) (avg_over_time(kvrelay_set_aside_requests[5m])) >= 1
         for: 10m
         labels:
           severity: warning
         annotations:
           summary: Requests are refused for lack of {{ $labels.role }} capacity.
           description: >-
-            {{ $labels.job }} refuses {{ $value | humanizePercentage }} of its requests. Add
+            {{ $labels.job }} keeps refusing requests, or setting them aside as too late. Add
             {{ $labels.role }} workers.
 
       # A request that never gets a token never enters the histogram of TTFT. Once its client has

@@ -110,7 +110,8 @@ def _read_tenants_path(raw: RawSetting) -> str:
     # Errors quote a path, and this would hold keys.
     if re.search(r"\n|\bkeys['\"]?:", raw.text):
         raise StartupError(f"{raw.source} takes the path of a file, and not the tenants themselves")
-    return raw.text
+    # It is read again after `serve` has changed its folder. Links stay, as a reload may swap them.
+    return str(Path(raw.text).absolute())
 
 
 def parse(raw: RawSetting, kind: Any, **bounds: Any) -> Any:

@@ -50,12 +50,12 @@ class WorkerBacklog:
             del backlog.work_by_class[size_class]
         self._prune(tenant.name)
 
-    def add_answer(self, tenant: TenantShare, tokens: float, unanswered: bool, sign: int) -> None:
+    def add_answers(self, tenant: TenantShare, tokens: float, unanswered: bool, count: int) -> None:
         backlog = self._of(tenant)
-        backlog.requests += sign
-        backlog.unanswered += sign * unanswered
-        self._answers += sign
-        self._answer_tokens += sign * tokens
+        backlog.requests += count
+        backlog.unanswered += count * unanswered
+        self._answers += count
+        self._answer_tokens += count * tokens
         self._prune(tenant.name)
 
     @property
@@ -91,16 +91,16 @@ class WorkerBacklog:
     def mean_answer_tokens(self, new_tokens: float) -> float:
         return (self._answer_tokens + new_tokens) / (self._answers + 1)
 
-    def rows(self, tenant: TenantShare) -> tuple[int, int, float]:
-        """With a new request: all, those with no token yet, and those within the tenant's share."""
+    def rows(self, tenant: TenantShare, new: int) -> tuple[int, int, float]:
+        """With the new ones: all, those with no token yet, and those within the tenant's share."""
         totals = dict(self._totals())
         own = totals.pop(tenant.name, None) or _TenantWork(tenant.weight)
-        level = (own.requests + 1) / tenant.weight
+        level = (own.requests + new) / tenant.weight
         others = totals.values()
         return (
-            own.requests + 1 + sum(b.requests for b in others),
-            own.unanswered + 1 + sum(b.unanswered for b in others),
-            own.requests + 1 + sum(min(b.requests, level * b.weight) for b in others),
+            own.requests + new + sum(b.requests for b in others),
+            own.unanswered + new + sum(b.unanswered for b in others),
+            own.requests + new + sum(min(b.requests, level * b.weight) for b in others),
         )
 
     def most_rows(self, room_tokens: float) -> float:

@@ -1,28 +1,42 @@
 """What a router learns of a tenant's answers and waits, to correct its predictions."""
 
 from collections import deque
+from typing import NamedTuple
 
 from router.admission.waits import Wait, Waits
 from router.routing.cost import USUAL_OUTPUT_TOKENS
 
-_REMEMBERED_ANSWERS = 16
+_REMEMBERED_ANSWERS = 32
 _DECAY = 0.9
 _MOST_RATIO = 4.0
 # An answer that was cut off is taken to have needed this many times as long.
 _CUT_OFF_RATIO = 1.1
 
 
+class AnswerLength(NamedTuple):
+    tokens: float
+    is_guess: bool  # no recent answer says how long it will be
+
+
 class AnswerLengths:
     def __init__(self) -> None:
-        self._lengths: deque[int] = deque([USUAL_OUTPUT_TOKENS], maxlen=_REMEMBERED_ANSWERS)
+        self._answers: deque[tuple[int, bool]] = deque(maxlen=_REMEMBERED_ANSWERS)
 
     def add(self, output_tokens: int, max_tokens: int) -> None:
-        """One that was cut off shows only that it would have been longer."""
-        is_cut = output_tokens >= max_tokens
-        self._lengths.append(max(output_tokens, USUAL_OUTPUT_TOKENS) if is_cut else output_tokens)
+        self._answers.append((output_tokens, output_tokens >= max_tokens))
 
-    def expected_tokens(self, max_tokens: int) -> float:
-        return sum(min(tokens, max_tokens) for tokens in self._lengths) / len(self._lengths)
+    def expected(self, max_tokens: int) -> AnswerLength:
+        """An answer that was cut off much shorter shows only that it would have been longer."""
+        known = [
+            max_tokens if is_cut else min(tokens, max_tokens)
+            for tokens, is_cut in self._answers
+            if not is_cut or 2 * tokens >= max_tokens
+        ]
+        if not known:
+            return AnswerLength(min(max_tokens, USUAL_OUTPUT_TOKENS), is_guess=True)
+        mean = sum(known) / len(known)
+        known += [n for n, is_cut in self._answers if is_cut and mean < n < max_tokens / 2]
+        return AnswerLength(sum(known) / len(known), is_guess=False)
 
 
 class _Ratio:

@@ -9,3 +9,4 @@ class ClientTerms(NamedTuple):
     timeout_s: float | None  # that it has stated, for the first bytes of its reply
     streamed: bool  # if not, those come with the answer's end
     prompts: int = 1  # of its request. The first stands for all in admission
+    choices: int = 1  # of each prompt

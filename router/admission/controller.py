@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Generic, Literal
 
-from router.admission.calibration import AnswerLengths
+from router.admission.calibration import AnswerLength, AnswerLengths
 from router.admission.deadlines import Deadline
 from router.admission.episode import TenantEpisode
 from router.admission.patience import outlasted_s
@@ -28,12 +28,15 @@ REVIEW_INTERVAL_S = 0.1
 # A long queue is reviewed less often, so that reviews take a fixed share of the time.
 REVIEW_INTERVAL_PER_REQUEST_S = 0.001
 
+# A request keeps its place with less reserve than it takes to get one, or noise would move it.
+_QUEUED_RESERVE_SHARE = 0.5
+
 Verdict = Refusal | Literal["place", "set_aside"]
 
 
 class AdmissionController(Generic[RequestT]):
     def __init__(self, settings: Settings) -> None:
-        self._ttft_target_s = settings.ttft_target
+        self._settings = settings
         self._waits = WaitPredictor()
         self._quotas = Quotas(settings.max_queued_requests)
         self._tickets: dict[RequestT, Ticket] = {}
@@ -48,6 +51,9 @@ class AdmissionController(Generic[RequestT]):
 
     def add_worker(self, worker_id: str) -> None:
         self._waits.add_worker(worker_id)
+        for episode in self._episodes.values():
+            for ticket in episode.aside:
+                ticket.demand = None  # so that it is routed again
 
     def remove_worker(self, worker_id: str) -> None:
         """Its id may come back, with none of these prompts."""
@@ -94,12 +100,21 @@ class AdmissionController(Generic[RequestT]):
             excess_s = wait.queue_s - episode.allowed_wait_s(deadline, wait, is_turn, now_s)
             if excess_s > 0:
                 missed.append((excess_s, wait, deadline))
-        if refusing := [each for each in missed if each[2].refuses]:
+        # A guess at the answer's length refuses nothing, since the first answers will settle it.
+        is_guess = self._answer_length(request).is_guess
+        refusing = [
+            (excess_s, wait, deadline)
+            for excess_s, wait, deadline in missed
+            if deadline.refuses and not (is_guess and deadline.rests_on_length(waits))
+        ]
+        if refusing:
             return episode.refuse(*max(refusing), now_s)
         if missed and client.prompts == 1:
-            self._set_aside(request)
+            self._set_aside(request, max(missed)[1].role)
             return "set_aside"
-        ticket.predicted = predicted
+        # Far from every deadline, a queue may be about to be cut short by one that is yet unknown.
+        if any(each.is_near(waits) for each in deadlines):
+            ticket.predicted = predicted
         return "place"
 
     # ---- A request's life
@@ -109,14 +124,14 @@ class AdmissionController(Generic[RequestT]):
         self._quotas.opened(request, request.tenant, now_s)
         if request.client:
             if request.tenant.name not in self._episodes:
-                self._episodes[request.tenant.name] = TenantEpisode(self._ttft_target_s)
+                self._episodes[request.tenant.name] = TenantEpisode(self._settings)
             self._episodes[request.tenant.name].tickets[ticket] = request.client
-            self._has_timeouts |= request.client.timeout_s is not None
+            self._has_timeouts |= self._has_fixed_timeout(request)
 
     def placed(self, request: RequestT, attempt_id: str, route: Route, now_s: float) -> None:
         ticket = self._tickets[request]
-        if not ticket.is_charged:
-            ticket.is_charged = True
+        if request.attempts == 1:
+            ticket.charged_tokens = route.work_tokens
             self._quotas.charge(request.tenant, route.work_tokens, now_s)
         ticket.attempt_id = attempt_id
         ticket.demand = self._by_attempt[attempt_id] = self._demand(request, route)
@@ -125,7 +140,8 @@ class AdmissionController(Generic[RequestT]):
     def unplaced(self, request: RequestT) -> None:
         ticket = self._tickets[request]
         assert ticket.attempt_id is not None
-        self._waits.remove(self._by_attempt.pop(ticket.attempt_id))
+        self._waits.remove(demand := self._by_attempt.pop(ticket.attempt_id))
+        ticket.is_computed |= demand.is_started or demand.is_answered
         ticket.attempt_id = None
 
     def answered(self, request: RequestT, now_s: float) -> None:
@@ -148,7 +164,8 @@ class AdmissionController(Generic[RequestT]):
         ticket, tenant = self._tickets.pop(request), request.tenant
         self._unanswered.pop(request, None)
         self._quotas.closed(request, tenant)
-        self._quotas.charge(tenant, request.output_tokens, now_s)
+        refund_tokens = 0 if ticket.is_computed else ticket.charged_tokens
+        self._quotas.charge(tenant, request.output_tokens - refund_tokens, now_s)
         if request.output_tokens and not client_left:
             self._answer_lengths[tenant.name].add(request.output_tokens, request.max_tokens)
         if request.client is None:
@@ -179,21 +196,29 @@ class AdmissionController(Generic[RequestT]):
         The caller must do so before it takes the next.
         """
         self._reviewed_s = now_s
-        self._has_timeouts = any(r.client and r.client.timeout_s for r in self._unanswered)
+        self._has_timeouts = any(map(self._has_fixed_timeout, self._unanswered))
         for episode in self._episodes.values():
             if episode.is_learning:
                 episode.review(now_s)
             self._has_timeouts |= episode.is_learning or bool(episode.aside)
         aside = [request for request in self._unanswered if self._is_aside(request)]
-        for request in self._too_late(now_s):
-            self._set_aside(request)
+        for request, role in self._too_late(now_s).items():
+            self._set_aside(request, role)
             yield request, True
+        youngest = {request.tenant.name: request for request in aside}
         for request in filter(self._unanswered.__contains__, aside):
-            timeouts = self._timeouts(request, now_s)
-            is_due = self._tickets[request].is_due(timeouts, now_s)
-            if not timeouts or (is_due and self._is_in_time(request, timeouts, 1, now_s)):
-                del self._episodes[request.tenant.name].aside[self._tickets[request]]
+            timeouts, name = self._timeouts(request, now_s), request.tenant.name
+            if not self._late_for(request, timeouts, now_s) or (
+                request is youngest[name] and self._is_worth_a_try(request, timeouts, now_s)
+            ):
+                del self._episodes[name].aside[self._tickets[request]]
                 yield request, False
+
+    def set_aside_requests(self) -> Counter[str]:
+        """By the role that they lack."""
+        return Counter(
+            role for episode in self._episodes.values() for role in episode.aside.values()
+        )
 
     def check(self) -> None:
         aside = [request for request in self._tickets if self._is_aside(request)]
@@ -202,7 +227,7 @@ class AdmissionController(Generic[RequestT]):
         assert self._by_attempt.keys() == {r.attempt.id for r in self._tickets if r.attempt}
         assert self._by_attempt or self._waits.is_empty
 
-    def _too_late(self, now_s: float) -> list[RequestT]:
+    def _too_late(self, now_s: float) -> dict[RequestT, Role]:
         """Takes the queue off the backlogs, and puts back in order what is still in time."""
         queued, due = [], {}
         for request, ticket in self._unanswered.items():
@@ -211,7 +236,7 @@ class AdmissionController(Generic[RequestT]):
                 if ticket.is_due(timeouts := self._timeouts(request, now_s), now_s):
                     due[request] = timeouts
         if not due:
-            return []
+            return {}
         behind = Counter(demand.computer for _, demand in queued)
         for _, demand in queued:
             self._waits.remove(demand)
@@ -220,13 +245,14 @@ class AdmissionController(Generic[RequestT]):
             behind[demand.computer] -= 1
             # The last in line takes nobody's turn.
             may_go = request in due and behind[demand.computer]
-            if may_go and not self._is_in_time(request, due[request], 0.5, now_s):
-                late[request] = demand
+            if may_go and (role := self._late_for(request, due[request], now_s)):
+                late[request] = role
             else:
                 self._waits.add(demand)
-        for demand in late.values():
-            self._waits.add(demand)  # until it is unplaced
-        return list(late)
+        for request, demand in queued:
+            if request in late:
+                self._waits.add(demand)  # until it is unplaced
+        return late
 
     def _timeouts(self, request: RequestT, now_s: float) -> list[Deadline]:
         """At which its client may yet leave. A request of several prompts is never set aside."""
@@ -238,35 +264,60 @@ class AdmissionController(Generic[RequestT]):
             each for each in deadlines if each.is_timeout and age_s <= outlasted_s(each.limit_s)
         ]
 
-    def _is_in_time(
-        self, request: RequestT, timeouts: list[Deadline], reserve_share: float, now_s: float
-    ) -> bool:
-        """Whether it is worth a place in line. Its demand must not be added."""
+    def _late_for(self, request: RequestT, timeouts: list[Deadline], now_s: float) -> Role | None:
+        """None if it is worth a place in line. Its demand must not be added."""
         ticket, correction = self._tickets[request], self._episodes[request.tenant.name].correction
-        if not (ticket.demand and (predicted := self._waits.predict(ticket.demand, now_s))):
-            return True
+        if not (timeouts and ticket.demand):
+            return None
+        ticket.demand.output_tokens = self._answer_length(request).tokens
+        if not (predicted := self._waits.predict(ticket.demand, now_s)):
+            return None
         waits, age_s = correction.apply(predicted), now_s - ticket.arrived_s
-        margin_s = min(each.margin_s(waits, reserve_share) for each in timeouts) - age_s
+        reserve_share = _QUEUED_RESERVE_SHARE if ticket.attempt_id else 1
+        margin_s, deadline = min((t.margin_s(waits, reserve_share) - age_s, t) for t in timeouts)
         ticket.reviewed(timeouts, margin_s, now_s)
-        if margin_s < 0 and ticket.predicted:
+        if margin_s >= 0:
+            return None
+        if ticket.predicted and age_s + waits.first.queue_s > ticket.predicted.first.queue_s:
             first_s = age_s + waits.first.queue_s + waits.first.alone_s
             correction.first_token_took(first_s, ticket.predicted)
-        return margin_s >= 0
+        return deadline.wait_of(waits).role
+
+    def _is_worth_a_try(self, request: RequestT, timeouts: list[Deadline], now_s: float) -> bool:
+        """On idle workers it takes nobody's turn, so it needs no reserve."""
+        ticket = self._tickets[request]
+        waits = self._waits.predict(ticket.demand, now_s) if ticket.demand else None
+        if waits is None or waits.last.queue_s:
+            return False
+        age_s, is_guess = now_s - ticket.arrived_s, self._answer_length(request).is_guess
+        return all(
+            age_s + (waits.first if is_guess else each.wait_of(waits)).alone_s < each.limit_s
+            for each in timeouts
+        )
+
+    def _has_fixed_timeout(self, request: RequestT) -> bool:
+        is_limited = math.isfinite(self._settings.request_timeout)
+        return request.client is not None and (is_limited or request.client.timeout_s is not None)
 
     def _is_aside(self, request: RequestT) -> bool:
         episode = self._episodes.get(request.tenant.name)
         return episode is not None and self._tickets[request] in episode.aside
 
-    def _set_aside(self, request: RequestT) -> None:
+    def _set_aside(self, request: RequestT, role: Role) -> None:
         ticket = self._tickets[request]
-        self._episodes[request.tenant.name].aside[ticket] = ticket.predicted = None
+        self._episodes[request.tenant.name].aside[ticket], ticket.predicted = role, None
         self._has_timeouts = True
 
+    def _answer_length(self, request: RequestT) -> AnswerLength:
+        return self._answer_lengths[request.tenant.name].expected(request.max_tokens)
+
     def _demand(self, request: RequestT, route: Route) -> Demand:
-        tenant, done_tokens = request.tenant, request.output_tokens
-        expected = self._answer_lengths[tenant.name].expected_tokens(request.max_tokens)
-        tokens = (request.prompt_tokens + done_tokens, max(expected - done_tokens, 1))
-        return self._waits.demand(tenant.share, request.priority, route, *tokens)
+        done_tokens, expected_tokens = request.output_tokens, self._answer_length(request).tokens
+        tokens = (request.prompt_tokens + done_tokens, max(expected_tokens - done_tokens, 1))
+        demand = self._waits.demand(request.tenant.share, request.priority, route, *tokens)
+        if request.client and not done_tokens:
+            demand.choices = request.client.choices
+        return demand
 
     def _queued_for(self, now_s: float) -> Role:
         demand = next(reversed(self._unanswered.values())).demand

@@ -25,6 +25,13 @@ class Deadline(NamedTuple):
         alone_s, queue_s, role = waits.last
         return Wait(alone_s + (prompts - 1) * waits.first.alone_s, queue_s, role)
 
+    def is_near(self, waits: Waits) -> bool:
+        return self.wait_of(waits).queue_s > _LEAST_WAIT_SHARE * self.limit_s
+
+    def rests_on_length(self, waits: Waits) -> bool:
+        """Whether a request that misses it would be in time, were its answer short."""
+        return self.is_for_last_token and waits.first.queue_s <= self.allowed_wait_s(waits.first)
+
     def margin_s(self, waits: Waits, reserve_share: float) -> float:
         """How long a request with these waits ahead of it may have waited already."""
         wait = self.wait_of(waits)

@@ -13,6 +13,7 @@ from router.admission.patience import Patience, Stay, outlasted_s
 from router.admission.refusal import Refusal
 from router.admission.ticket import Ticket
 from router.admission.waits import Wait, Waits
+from wire.settings import Role, Settings
 
 # While conversations are running, a new one may wait only this share of what their turns may.
 NEW_CONVERSATION_SHARE = 0.6
@@ -22,11 +23,12 @@ _DELAYED_SHARE = 0.9
 
 
 class TenantEpisode:
-    def __init__(self, ttft_target_s: float | None) -> None:
+    def __init__(self, settings: Settings) -> None:
         self.tickets: dict[Ticket, ClientTerms] = {}
-        self.aside: dict[Ticket, None] = {}
+        self.aside: dict[Ticket, Role] = {}  # with the role that it lacks
         self.correction = WaitCorrection()
-        self._ttft_target_s = ttft_target_s
+        self._ttft_target_s = settings.ttft_target
+        self._request_timeout_s = settings.request_timeout
         self._first_bytes = Patience()
         self._whole_stream = Patience()
         self._last_turn_s = -math.inf  # of a running conversation
@@ -41,6 +43,8 @@ class TenantEpisode:
             yield Deadline(self._ttft_target_s, False, refuses=True, is_timeout=False)
         if client.timeout_s is not None:
             yield Deadline(client.timeout_s, not client.streamed, refuses=True)
+        if math.isfinite(self._request_timeout_s):
+            yield Deadline(self._request_timeout_s, True, refuses=False)
         # One late request at a time is set aside all the same, to see whether clients still leave.
         may_refuse = self._ttft_target_s is None and bool(self.aside)
         is_certain = False
@@ -66,7 +70,8 @@ class TenantEpisode:
         token = "last" if deadline.is_for_last_token else "first"
         message = (
             f"The server is overloaded: the {token} token would take about "
-            f"{wait.alone_s + wait.queue_s:.1f} s, against a limit of {deadline.limit_s:.1f} s."
+            f"{wait.alone_s + wait.queue_s:.1f} s, which is not safely within the limit of "
+            f"{deadline.limit_s:.1f} s."
         )
         return Refusal("wait", math.ceil(after_s), message, wait.role)
 

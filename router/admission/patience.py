@@ -1,8 +1,8 @@
 """Learns how long a tenant's clients wait, from when they leave.
 
-A timeout shows as several clients that leave at the same age. That is enough to set aside the
-requests that would be too late, which costs a patient client little. Refusing one takes more: that
-clients go on leaving at that age, and that none has stayed longer.
+A timeout shows as several requests that are left at the same age. That is enough to set aside those
+that would be too late, which costs a patient client little. Refusing one takes more: that its own
+client goes on leaving at that age, and has not lately stayed longer.
 """
 
 import math
@@ -81,7 +81,9 @@ class Patience:
         leaves = sorted(self._leaves, key=attrgetter("age_s"))
         longer = (stay for stay in open_stays if stay.age_s > self._shortest_leave_s)
         stays = sorted([*leaves, *self._stays, *longer], key=attrgetter("age_s"))
-        self._common = _learn(leaves, stays, _COMMON_CLIENTS, self._common)
+        # It is never certain, since the next client may differ from all before it.
+        common = _learn(leaves, stays, _COMMON_CLIENTS, None)
+        self._common = common and common._replace(unanimous_since_s=math.inf)
         own_stays = _by_client(stays)
         self._by_client = {
             client_id: _learn(own_leaves, own_stays[client_id], 1, self._by_client.get(client_id))

@@ -18,6 +18,19 @@ class _TenantPlaces:
     queued: dict[Hashable, float] = field(default_factory=dict)  # since when, the oldest first
 
 
+@dataclass(slots=True)
+class _TokenBucket:
+    """In tokens, not seconds, so that a reloaded limit applies to what was used before it."""
+
+    tokens_per_minute: int
+    drained_s: float
+    used_tokens: float = 0.0
+
+    def drain(self, now_s: float) -> None:
+        drained_tokens = (now_s - self.drained_s) * self.tokens_per_minute / 60
+        self.used_tokens, self.drained_s = max(self.used_tokens - drained_tokens, 0), now_s
+
+
 class Quotas:
     """Each of a request's prompts and choices counts as one. They are admitted together."""
 
@@ -25,7 +38,7 @@ class Quotas:
         self._max_queued_requests = max_queued_requests
         self._places: dict[str, _TenantPlaces] = {}
         self._queued = 0
-        self._paid_up_s: dict[str, float] = {}  # when each will have a minute's tokens again
+        self._buckets: dict[str, _TokenBucket] = {}
 
     def opened(self, request: Hashable, tenant: Tenant, now_s: float) -> None:
         places = self._places.setdefault(tenant.name, _TenantPlaces(tenant.weight))
@@ -44,9 +57,9 @@ class Quotas:
             del self._places[tenant.name]
 
     def charge(self, tenant: Tenant, tokens: int, now_s: float) -> None:
-        if tenant.tokens_per_minute:
-            from_s = max(self._paid_up_s.get(tenant.name, now_s), now_s)
-            self._paid_up_s[tenant.name] = from_s + 60 * tokens / tenant.tokens_per_minute
+        if bucket := self._buckets.get(tenant.name):
+            bucket.drain(now_s)
+            bucket.used_tokens += tokens
 
     def is_full(self, tenant: Tenant) -> bool:
         """A tenant within its share still gets a place, so that nobody's request is thrown out."""
@@ -62,11 +75,15 @@ class Quotas:
         return Refusal("queue_full", _turnover_s(places, now_s), message, role)
 
     def check_limits(self, tenant: Tenant, now_s: float) -> Refusal | None:
-        if tenant.tokens_per_minute:
-            owed_s = self._paid_up_s.get(tenant.name, now_s) - now_s - 60
-            if owed_s >= 0:
-                message = f"This tenant has used its {tenant.tokens_per_minute} tokens a minute."
+        if limit := tenant.tokens_per_minute:
+            bucket = self._buckets.setdefault(tenant.name, _TokenBucket(limit, now_s))
+            bucket.drain(now_s)
+            bucket.tokens_per_minute = limit
+            if (owed_s := 60 * (bucket.used_tokens - limit) / limit) >= 0:
+                message = f"This tenant has used its {limit} tokens a minute."
                 return Refusal("tenant_limit", math.floor(owed_s) + 1, message)
+        else:
+            self._buckets.pop(tenant.name, None)
         if places := self._places.get(tenant.name):
             for count, most, state in (
                 (places.open, tenant.max_concurrent_requests, "open"),

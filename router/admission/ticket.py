@@ -14,7 +14,8 @@ class Ticket:
     arrived_s: float
     demand: Demand | None = None  # of its latest attempt, or of the one that it was not given
     attempt_id: str | None = None  # while that demand is added
-    is_charged: bool = False
+    charged_tokens: int = 0  # for its prompt
+    is_computed: bool = False  # some attempt that has ended had started on that prompt
     predicted: Waits | None = None  # at its arrival and uncorrected, unless it has been set aside
     first_token_s: float | None = None
     _next_review_s: float = -math.inf

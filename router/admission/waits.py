@@ -23,6 +23,7 @@ class Demand:
     output_tokens: float  # as expected
     whole_work: float
     work: float  # that is left
+    choices: int = 1  # the others are opened, and count themselves, once it is answered
     is_started: bool = False
     is_answered: bool = False
 
@@ -77,7 +78,8 @@ class WaitPredictor:
         if not demand.is_answered and (computer := self._backlogs.get(demand.computer)):
             computer.add_prompt(demand.tenant, demand.priority, demand.work, sign)
         if decode := self._backlogs.get(demand.decode):
-            decode.add_answer(demand.tenant, demand.output_tokens, not demand.is_answered, sign)
+            count = sign * (1 if demand.is_answered else demand.choices)
+            decode.add_answers(demand.tenant, demand.output_tokens, not demand.is_answered, count)
             if demand.is_answered and demand.computer == demand.decode:
                 decode.answered_work += sign * demand.whole_work
 
@@ -96,22 +98,22 @@ class WaitPredictor:
             tenant, demand.priority, demand.whole_work
         )
 
-        all_rows, unanswered, fair_rows = decode.rows(tenant)
+        all_rows, unanswered, fair_rows = decode.rows(tenant, demand.choices)
         most_rows = decode.most_rows(demand.prompt_tokens + demand.output_tokens)
         answer_tokens = decode.mean_answer_tokens(demand.output_tokens)
         turnover_s = answer_tokens * decode.step_s(most_rows, most_rows, token_s)
-        room_s = max(fair_rows / most_rows - 1, 0) * turnover_s
+        room_s = max((fair_rows - demand.choices + 1) / most_rows - 1, 0) * turnover_s
 
         # Requests that wait for their prompts join its steps only as fast as those are computed.
         backlog_s = step_left_s + computer.work * token_s + own_s
-        rows = answered = min(all_rows - unanswered + 1, most_rows)
+        rows = answered = min(all_rows - unanswered + demand.choices, most_rows)
         for _ in range(4):
             step_s = decode.step_s(rows, min(rows, fair_rows), token_s)
             joining = unanswered * steps * step_s / backlog_s if backlog_s else all_rows
             before, rows = rows, min(max(answered, joining), all_rows, most_rows)
             if rows < before + 1:
                 break
-        lone_step_s = decode.step_s(1, 1, token_s)
+        lone_step_s = decode.step_s(demand.choices, demand.choices, token_s)
         slowed_s = steps * max(step_s - lone_step_s, 0)
         # As the requests that it decodes end, others like them come, and their prompts share steps.
         # So does a queue of prompts, which is likely to be as long behind this one as before it.

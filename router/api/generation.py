@@ -76,7 +76,8 @@ class GenerationRunner:
         if index:
             self._cluster.open(stream)
         else:
-            stream.client = self._client.terms(self._params.stream, len(self._request.prompts))
+            sizes = len(self._request.prompts), self._params.n
+            stream.client = self._client.terms(self._params.stream, *sizes)
             self._cluster.admit(stream)
         return choice
 

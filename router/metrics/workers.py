@@ -37,7 +37,7 @@ class WorkerCollector(Collector):
         yield from self._members()
         yield from self._work()
         yield self._fallbacks()
-        yield self._role_queues()
+        yield from self._role_queues()
         yield from self._pages()
         yield self._evictions()
         yield self._store_latencies()
@@ -95,15 +95,20 @@ class WorkerCollector(Collector):
                 fallback.add_metric([worker_id, part], part in conn.stats.fallbacks)
         return fallback
 
-    def _role_queues(self) -> Metric:
+    def _role_queues(self) -> Iterator[Metric]:
         queued = GaugeMetricFamily(
             names.ROLE_QUEUED_REQUESTS, "Requests that wait for a role's capacity", labels=["role"]
         )
+        aside = GaugeMetricFamily(
+            names.SET_ASIDE_REQUESTS, "Requests kept off the workers as too late", labels=["role"]
+        )
+        aside_requests = self._cluster.dispatcher.admission.set_aside_requests()
         for role, queue in names.ROLE_QUEUES.items():
             stats = (conn.stats for conn in self._workers.connections.values() if conn.role == role)
             requests = sum(each.queued_requests.get(queue, 0) for each in stats)
-            queued.add_metric([role], requests + self._refusals.recent_requests(role))
-        return queued
+            aside.add_metric([role], waiting := aside_requests.get(role, 0))
+            queued.add_metric([role], requests + waiting + self._refusals.recent_requests(role))
+        yield from (queued, aside)
 
     def _pages(self) -> Iterator[Metric]:
         totals = GaugeMetricFamily(names.KV_PAGES, "KV pages", labels=["worker", "tier", "state"])

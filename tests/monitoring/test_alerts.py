@@ -100,8 +100,11 @@ def test_needs_capacity_names_the_role(tmp_path):
         inputs += cluster(job, "0x20", "tenant_limit", "")
     for job in {re.search('job="(.+?)"', each["series"])[1] for each in inputs}:
         inputs += series("requests_total", "0+1000x20", job=job)
+    for job, values in {"sets-aside": "3x20", "set-one-aside": "0 1 0x18"}.items():
+        inputs += series("set_aside_requests", values, ["a"], job=job, role="decode")
     query = 'sum by (job, role) (ALERTS{alertname="KvrelayNeedsCapacity", alertstate="firing"})'
     short = {"long-prompts": "prefill", "full-queue": "decode", "hidden-by-a-flood": "prefill"}
+    short["sets-aside"] = "decode"
     firing = [({"job": job, "role": role}, 1) for job, role in short.items()]
     run_unit_test(tmp_path, inputs, [expect(query, 9), expect(query, 13, *firing)], [RULES])
 

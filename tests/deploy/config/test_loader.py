@@ -1,4 +1,5 @@
 import re
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -6,8 +7,8 @@ from typer.testing import CliRunner
 from deploy.cli.main import app
 from deploy.config.loader import FIELDS, flag_of, load_settings, variable_of
 from wire.errors import StartupError
-from wire.settings import Settings
 from wire.parsing.yaml_text import MAX_CONFIG_BYTES
+from wire.settings import Settings
 
 CLEAN = "model: org/name\npage-size: 32\n"
 
@@ -115,7 +116,7 @@ def test_origins_come_from_a_list_a_variable_or_a_repeated_flag(from_file):
 
 
 def test_tenants_is_a_path_and_never_counts_as_unset(from_file):
-    assert from_file(CLEAN + "tenants: keys/t.yaml").tenants == "keys/t.yaml"
+    assert from_file(CLEAN + "tenants: keys/t.yaml").tenants == f"{Path.cwd()}/keys/t.yaml"
     for line, environ, cause in [
         ("tenants:", {}, "line 3: tenants is empty"),
         ("", {"KVRELAY_TENANTS": ""}, "KVRELAY_TENANTS is empty"),

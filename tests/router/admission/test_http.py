@@ -69,7 +69,21 @@ def test_a_request_that_falls_behind_leaves_its_workers_and_returns_when_it_is_i
     other = rig.decode.next_submit(seen=1)
     queue_up(rig, 100)
     wait_until(lambda: rig.decode.aborts == [submit.request_id])
+    for name in ("set_aside_requests", "role_queued_requests"):
+        assert rig.metric(name, role="prefill") == 1
     rig.prefill.script = rig.decode.script = []
     rig.decode.output(other, [100], first=True, finish=pb.LENGTH)
     queue_up(rig, 0)
     assert late.result().kvrelay["recoveries"] == 0
+
+
+def test_every_choice_of_a_request_counts_as_a_row(make_rig):
+    rig = make_rig()
+    rig.decode.script = [100] * 100
+    queue_up(rig, 0)
+    create(rig, max_tokens=100)  # so that the answers' length is known
+    rig.prefill.script = rig.decode.script = None
+    rig.open_request(TEXT, n=64, max_tokens=100)
+    rig.decode.next_submit(seen=1)
+    with pytest.raises(openai.RateLimitError, match="last token would take about 6"):
+        create(rig, max_tokens=100, timeout=4)

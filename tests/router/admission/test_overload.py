@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 from pytest import approx
 
+from bench.sim.router import SimStream
 from bench.sim.traffic import SimClient, SimTraffic
 from benchmarks.overload.rig import HARDWARE, SimulatedRig
 from router.admission.client import ClientTerms
@@ -56,8 +57,8 @@ def outcomes(ended, **fields):
     ],
 )
 def test_overload_costs_little_goodput(load, terms, settings):
-    counts = outcomes(play(arrivals(load / PROMPT_S, 40, client=terms), 40, **settings))
-    assert counts["completed"] >= 0.85 * 40 / PROMPT_S
+    counts = outcomes(play(arrivals(load / PROMPT_S, 60, client=terms), 60, **settings))
+    assert counts["completed"] >= 0.85 * 60 / PROMPT_S
     assert counts["overloaded"] > counts["abandoned"]
 
 
@@ -194,3 +195,43 @@ def test_tokens_per_minute_counts_prompts_and_answers_and_says_when_to_return():
     _, refused, retried = ended
     assert refused.retry_after_s == approx(20, abs=1)  # 900 tokens are paid for after 30 s
     assert retried.outcome == "completed"
+
+
+def test_several_impatient_programs_get_no_other_refused():
+    names = [client(4, name=name) for name in "xyz"]
+    flood = [
+        t for seed, each in enumerate(names) for t in arrivals(1.6, 30, seed=seed, client=each)
+    ]
+    ended = play([*flood, *(at(20) for _ in range(20))])
+    assert outcomes(ended, client=client()) == {"completed": 20}
+    assert outcomes(ended)["overloaded"] > 20
+
+
+def test_the_routers_own_timeout_does_not_waste_the_workers_time():
+    counts = outcomes(play(arrivals(3 / PROMPT_S, 40), 40, request_timeout=8))
+    assert counts["completed"] >= 0.85 * 40 / PROMPT_S
+    assert not counts["overloaded"]
+
+
+@pytest.mark.parametrize("earlier_max_tokens", [[], [1] * 40], ids=["new", "after probes"])
+def test_short_answers_with_room_for_long_ones_are_not_refused(monkeypatch, earlier_max_tokens):
+    def open_ended(self, stream_id, turn, *others):
+        made(self, stream_id, turn, *others)
+        self.max_tokens = 4000 if turn.output_tokens == 8 else turn.output_tokens
+
+    made = SimStream.__init__
+    monkeypatch.setattr(SimStream, "__init__", open_ended)
+    terms = client(10, stated=True, waits_for="unstreamed")
+    turns = [at(0, 16, tokens) for tokens in earlier_max_tokens]
+    ended = play([*turns, *(at(5, 16, 8, client=terms) for _ in range(32))])
+    assert outcomes(ended, client=terms) == {"completed": 32}
+
+
+def test_a_reloaded_token_limit_applies_at_once_and_an_uncomputed_prompt_costs_nothing():
+    low, high = (Tenant("limited", tokens_per_minute=limit) for limit in (6, 600_000))
+    ended = play([at(0, tenant=low), at(5, tenant=low), at(6, tenant=high)])
+    assert [each.outcome for each in ended] == ["completed", "overloaded", "completed"]
+    tenant = Tenant("limited", tokens_per_minute=1200)
+    unserved = at(0.01, 4000, tenant=tenant, client=client(0.5))
+    ended = play([at(0, 1024, tenant=tenant), unserved, at(1, tenant=tenant)])
+    assert outcomes(ended) == {"completed": 2, "abandoned": 1}
