@@ -32,6 +32,7 @@ class LoadReport(NamedTuple):
     decode_step_s: float = 0.0
     decode_rows: float = 0.0
     least_step_s: float = 0.0
+    row_s: float = 0.0  # that each row added to the latest large one
     max_requests: int = 0
     admitted_requests: int = 0
     free_tokens: int = 0  # that no request holds

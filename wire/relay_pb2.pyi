@@ -147,7 +147,7 @@ class Update(_message.Message):
     def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., flushed: _Optional[_Iterable[_Union[Flushed, _Mapping]]] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("attention_share", "work_token_s", "decode_step_s", "decode_rows", "least_step_s", "max_requests", "admitted_requests", "free_tokens", "step_s", "started", "other_routers")
+    __slots__ = ("attention_share", "work_token_s", "decode_step_s", "decode_rows", "least_step_s", "max_requests", "admitted_requests", "free_tokens", "step_s", "started", "other_routers", "row_s")
     class StartedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -166,6 +166,7 @@ class Load(_message.Message):
     STEP_S_FIELD_NUMBER: _ClassVar[int]
     STARTED_FIELD_NUMBER: _ClassVar[int]
     OTHER_ROUTERS_FIELD_NUMBER: _ClassVar[int]
+    ROW_S_FIELD_NUMBER: _ClassVar[int]
     attention_share: float
     work_token_s: float
     decode_step_s: float
@@ -177,7 +178,8 @@ class Load(_message.Message):
     step_s: float
     started: _containers.ScalarMap[str, float]
     other_routers: _containers.RepeatedCompositeFieldContainer[TenantBacklog]
-    def __init__(self, attention_share: _Optional[float] = ..., work_token_s: _Optional[float] = ..., decode_step_s: _Optional[float] = ..., decode_rows: _Optional[float] = ..., least_step_s: _Optional[float] = ..., max_requests: _Optional[int] = ..., admitted_requests: _Optional[int] = ..., free_tokens: _Optional[int] = ..., step_s: _Optional[float] = ..., started: _Optional[_Mapping[str, float]] = ..., other_routers: _Optional[_Iterable[_Union[TenantBacklog, _Mapping]]] = ...) -> None: ...
+    row_s: float
+    def __init__(self, attention_share: _Optional[float] = ..., work_token_s: _Optional[float] = ..., decode_step_s: _Optional[float] = ..., decode_rows: _Optional[float] = ..., least_step_s: _Optional[float] = ..., max_requests: _Optional[int] = ..., admitted_requests: _Optional[int] = ..., free_tokens: _Optional[int] = ..., step_s: _Optional[float] = ..., started: _Optional[_Mapping[str, float]] = ..., other_routers: _Optional[_Iterable[_Union[TenantBacklog, _Mapping]]] = ..., row_s: _Optional[float] = ...) -> None: ...
 
 class TenantBacklog(_message.Message):
     __slots__ = ("name", "weight", "requests", "unanswered", "work")

@@ -6,6 +6,11 @@ from engine.scheduler.request import ScheduledTokens
 from kvstore.tiering.rates import MeasuredRate
 from wire.load import prompt_work
 
+# A smaller batch, or a step that is slower than the shortest by less, says little of a row's cost.
+_LEAST_TELLING_ROWS = 8
+_STEP_NOISE_RATIO = 1.5
+_LEAST_ROW_S = 1e-9
+
 
 class StepTimes:
     """Each is 0 until it is measured."""
@@ -13,7 +18,7 @@ class StepTimes:
     def __init__(self, attention_share: float) -> None:
         self.attention_share = attention_share
         # Of steps with no prompt in them.
-        self.decode_step_s = self.decode_rows = self.least_step_s = 0.0
+        self.decode_step_s = self.decode_rows = self.least_step_s = self.row_s = 0.0
         self._work = MeasuredRate()
 
     @property
@@ -31,3 +36,6 @@ class StepTimes:
         self.decode_rows = (3 * (self.decode_rows or rows) + rows) / 4
         # Of the mean, since a step that overlapped another may seem to take no time at all.
         self.least_step_s = min(self.least_step_s or elapsed_s, self.decode_step_s)
+        if self.decode_rows >= _LEAST_TELLING_ROWS:
+            rows_s = self.decode_step_s - _STEP_NOISE_RATIO * self.least_step_s
+            self.row_s = max(rows_s / self.decode_rows, _LEAST_ROW_S)

@@ -50,6 +50,7 @@ class LoadReporter:
             decode_step_s=times.decode_step_s,
             decode_rows=times.decode_rows,
             least_step_s=times.least_step_s,
+            row_s=times.row_s,
             max_requests=scheduler.max_running_requests,
             admitted_requests=scheduler.admitted_requests,
             free_tokens=(pages.free + pages.cached) * scheduler.page_size,

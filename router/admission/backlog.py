@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from wire.load import LoadReport
 from wire.tenants import PASSING_RATIO, PASSING_SHARE, SHARED_STEP_RATIO, TenantShare
 
-# A step that is slower than the shortest by less than this says nothing of what a row costs.
-_STEP_NOISE_RATIO = 1.5
+# Until a row is measured. Beside a prompt token's work, it has the output head and a draw.
+_ROW_WORK_TOKENS = 2
 _SIZE_CLASSES_PER_DOUBLING = 4
 
 
@@ -112,8 +112,7 @@ class WorkerBacklog:
     def step_s(self, rows: float, fair_rows: float, work_token_s: float) -> float:
         """From one token to the next, for a tenant whose share would give a step `fair_rows`."""
         report = self.report
-        noise_s = _STEP_NOISE_RATIO * report.least_step_s
-        row_s = max(work_token_s, (report.decode_step_s - noise_s) / max(report.decode_rows, 1))
+        row_s = max(report.row_s or _ROW_WORK_TOKENS * work_token_s, work_token_s)
         whole_s, fair_s = (
             max(report.decode_step_s + (each - report.decode_rows) * row_s, report.least_step_s)
             for each in (rows, fair_rows)

@@ -10,3 +10,4 @@ class ClientTerms(NamedTuple):
     streamed: bool  # if not, those come with the answer's end
     prompts: int = 1  # of its request. The first stands for all in admission
     choices: int = 1  # of each prompt
+    is_length_fixed: bool = False  # nothing ends an answer before its `max_tokens`

@@ -309,6 +309,8 @@ class AdmissionController(Generic[RequestT]):
         self._has_timeouts = True
 
     def _answer_length(self, request: RequestT) -> AnswerLength:
+        if request.client and request.client.is_length_fixed:
+            return AnswerLength(request.max_tokens, is_guess=False)
         return self._answer_lengths[request.tenant.name].expected(request.max_tokens)
 
     def _demand(self, request: RequestT, route: Route) -> Demand:

@@ -76,8 +76,11 @@ class GenerationRunner:
         if index:
             self._cluster.open(stream)
         else:
-            sizes = len(self._request.prompts), self._params.n
-            stream.client = self._client.terms(self._params.stream, *sizes)
+            stream.client = self._client.terms(self._params.stream)._replace(
+                prompts=len(self._request.prompts),
+                choices=self._params.n,
+                is_length_fixed=self._params.ignore_eos and not self._params.stop,
+            )
             self._cluster.admit(stream)
         return choice
 

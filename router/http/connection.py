@@ -34,13 +34,13 @@ class ClientConnection:
         self._begun = False  # whether the headers have gone
         self._streaming = False
 
-    def terms(self, streamed: bool, prompts: int, choices: int) -> ClientTerms:
+    def terms(self, streamed: bool) -> ClientTerms:
         headers, peer = self.request.headers, self.request.scope.get("client")
         stated = (headers.get(name, "") for name in _TIMEOUT_HEADERS)
         timeout_s = next((float(text) or None for text in stated if _SECONDS.fullmatch(text)), None)
         address = headers.get("x-forwarded-for") or (peer and peer[0])
         client_id = hash((address, headers.get("user-agent"), timeout_s, streamed))
-        return ClientTerms(client_id, timeout_s, streamed, prompts, choices)
+        return ClientTerms(client_id, timeout_s, streamed)
 
     async def disconnected(self) -> None:
         """Returns when the client has gone. Call it once the body has been read."""

@@ -79,11 +79,9 @@ def test_a_request_that_falls_behind_leaves_its_workers_and_returns_when_it_is_i
 
 def test_every_choice_of_a_request_counts_as_a_row(make_rig):
     rig = make_rig()
-    rig.decode.script = [100] * 100
     queue_up(rig, 0)
-    create(rig, max_tokens=100)  # so that the answers' length is known
     rig.prefill.script = rig.decode.script = None
     rig.open_request(TEXT, n=64, max_tokens=100)
-    rig.decode.next_submit(seen=1)
-    with pytest.raises(openai.RateLimitError, match="last token would take about 6"):
-        create(rig, max_tokens=100, timeout=4)
+    rig.decode.next_submit()
+    with pytest.raises(openai.RateLimitError, match="last token would take about 12"):
+        create(rig, max_tokens=100, timeout=4, extra_body={"ignore_eos": True})
