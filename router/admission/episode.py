@@ -20,6 +20,8 @@ NEW_CONVERSATION_SHARE = 0.6
 _TURN_MEMORY_S = 60.0
 # A client counts as having given up only if idle workers would have been this much quicker.
 _DELAYED_SHARE = 0.9
+# Sooner than this, clients leave because they change their minds, and all ages look alike.
+_LEAST_TIMEOUT_S = 0.5
 
 
 class TenantEpisode:
@@ -98,7 +100,7 @@ class TenantEpisode:
         leave = Stay(now_s - ticket.arrived_s, client.id, now_s)
         is_reading = client.streamed and ticket.first_token_s is not None
         awaited = waits.first if client.streamed and not is_reading else waits.last
-        if awaited.alone_s >= _DELAYED_SHARE * leave.age_s:
+        if awaited.alone_s >= _DELAYED_SHARE * leave.age_s or leave.age_s < _LEAST_TIMEOUT_S:
             return
         if ticket.predicted and ticket.first_token_s is not None:
             self.correction.answer_cut_off(now_s - ticket.first_token_s, ticket.predicted)

@@ -235,3 +235,11 @@ def test_a_reloaded_token_limit_applies_at_once_and_an_uncomputed_prompt_costs_n
     unserved = at(0.01, 4000, tenant=tenant, client=client(0.5))
     ended = play([at(0, 1024, tenant=tenant), unserved, at(1, tenant=tenant)])
     assert outcomes(ended) == {"completed": 2, "abandoned": 1}
+
+
+def test_clients_that_leave_at_once_teach_nothing():
+    rng = random.Random(0)
+    turns = arrivals(40, 10, prompt_tokens=8, output_tokens=1)
+    turns = [turn._replace(client=client(rng.uniform(0.1, 0.4))) for turn in turns]
+    ended = play([at(0, 4000, tenant=B), *turns])
+    assert set(outcomes(ended)) == {"completed", "abandoned"}

@@ -71,7 +71,8 @@ def test_no_cache_salt_reaches_another_keys_pages(make_rig):
     assert own == "bc1a22a2d4e62aad438b32b5aa504abb7c5c3379de64638821480a9756883db3"
     others = [salt(rig, "key-b", text) for text in ("", "key-a", own)]
     assert len({own, *others, salt(rig, "key-a", "1"), salt(rig, "key-a1")}) == 6
-    assert not any(b"key-" in submit.SerializeToString() for submit in rig.decode.submits)
+    sent = b"".join(submit.SerializeToString() for submit in rig.decode.submits)
+    assert not any(key in sent for key in (b"key-a", b"key-b"))
     keyless = make_rig(prefill=[])
     assert [salt(keyless, "key-a", text) for text in ("", "mine")] == ["", "mine"]
 

@@ -129,6 +129,7 @@ def test_both_workers_get_the_priority_and_the_prefix_history(make_rig, path, mo
     monkeypatch.setattr(
         ConversationTracker, "trace_back", lambda *_: PrefixHistory(3, 5, 0.5, 2, 7)
     )
+    monkeypatch.setattr(ConversationTracker, "note", lambda *_: None)
     rig = make_rig(schedule_policy="priority")
     rig.create(path, priority=-(2**63))
     for worker in (rig.prefill, rig.decode):
