@@ -7,7 +7,7 @@ after all, or once its client has stayed longer than expected.
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Generic, Literal
 
 from router.admission.calibration import AnswerLength, AnswerLengths
@@ -46,6 +46,10 @@ class AdmissionController(Generic[RequestT]):
         self._answer_lengths: defaultdict[str, AnswerLengths] = defaultdict(AnswerLengths)
         self._reviewed_s = -math.inf
         self._has_timeouts = False
+
+    @property
+    def unanswered(self) -> Collection[RequestT]:
+        return self._unanswered
 
     # ---- Workers
 
@@ -101,7 +105,7 @@ class AdmissionController(Generic[RequestT]):
             if excess_s > 0:
                 missed.append((excess_s, wait, deadline))
         # A guess at the answer's length refuses nothing, since the first answers will settle it.
-        is_guess = self._answer_length(request).is_guess
+        is_guess = bool(missed) and self._answer_length(request).is_guess
         refusing = [
             (excess_s, wait, deadline)
             for excess_s, wait, deadline in missed

@@ -89,7 +89,7 @@ class GenerationRunner:
         self._is_abandoned = True
         # The later ones first, or a release could place one that is about to go.
         for choice in reversed(self._usage.choices):
-            self._cluster.abandon(choice.stream, ClientDisconnect())
+            self._cluster.release(choice.stream, ClientDisconnect(), client_left=True)
 
     async def _follow_all(self, firsts: Sequence[OutputProcessor]) -> None:
         """Even a lone choice has a task, or each token would resume every caller's frame too."""

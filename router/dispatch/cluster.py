@@ -125,18 +125,15 @@ class Cluster:
         self.dispatcher.resume(stream, time.monotonic())
         self._advance()
 
-    def release(self, stream: TokenStream, error: Exception | None = None) -> None:
+    def release(
+        self, stream: TokenStream, error: Exception | None = None, *, client_left: bool = False
+    ) -> None:
         """Only the first call counts."""
         if error and stream.id in self.dispatcher.requests:
             stream.fail(error)
-        self.dispatcher.release(stream, time.monotonic())
-
-    def abandon(self, stream: TokenStream, error: Exception) -> None:
-        """As `release`, when the client has left."""
-        if stream.id in self.dispatcher.requests:
-            stream.fail(error)
-        self.dispatcher.release(stream, time.monotonic(), client_left=True)
-        self._schedule_review()
+        self.dispatcher.release(stream, time.monotonic(), client_left=client_left)
+        if client_left:
+            self._schedule_review()
 
     def _schedule_review(self) -> None:
         due_s = self.dispatcher.admission.next_review_s
@@ -155,7 +152,7 @@ class Cluster:
         submit = stream.submit_of(attempt, connections[prefill].address if prefill else "")
         for worker_id in attempt.worker_ids:
             connections[worker_id].submit(submit)
-        if stream.attempts > 1 and (stream.recoveries or attempt.start_tokens):
+        if stream.recoveries or attempt.start_tokens:
             place, tokens = " and ".join(attempt.worker_ids), attempt.start_tokens
             logger.info("Going on after %d tokens, on %s", tokens, place, extra=stream.log_fields)
 

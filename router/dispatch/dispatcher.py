@@ -5,7 +5,7 @@ touches no clock, socket or message, so the simulator runs it too.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from itertools import count
 from typing import Generic, NamedTuple
@@ -41,7 +41,6 @@ class Dispatcher(Generic[RequestT]):
         self.policy = RoutingPolicy(settings)
         self.admission = AdmissionController[RequestT](settings)
         self.requests: dict[str, RequestT] = {}
-        self.pending: dict[RequestT, float] = {}  # since when each has awaited its first token
         self.recoveries = 0
         self._restart_wait_s = settings.restart_wait
         self._submit = submit
@@ -54,6 +53,11 @@ class Dispatcher(Generic[RequestT]):
         self._by_attempt: dict[str, RequestT] = {}
         self._arrivals = count()
         self._outage_s: float | None = None  # since when no decode worker is large enough
+
+    @property
+    def pending(self) -> Collection[RequestT]:
+        """Those that await their first token."""
+        return self.admission.unanswered
 
     @property
     def gives_up_s(self) -> float | None:
@@ -254,7 +258,6 @@ class Dispatcher(Generic[RequestT]):
     def _register(self, request: RequestT, now_s: float) -> None:
         request.arrival = next(self._arrivals)
         self.requests[request.id] = request
-        self.pending[request] = now_s
         self.admission.opened(request, now_s)
 
     def _record_tokens(
@@ -263,7 +266,6 @@ class Dispatcher(Generic[RequestT]):
         route = attempt.route
         if not progress.position:
             self.policy.prompt_done(route.decode, attempt.id)
-            self.pending.pop(request, None)
             self.admission.answered(request, now_s)
             if route.prefill and not progress.handed_off:  # the decode worker computed the prompt
                 self._recovered(request)
@@ -291,7 +293,6 @@ class Dispatcher(Generic[RequestT]):
 
     def _forget(self, request: RequestT, now_s: float, *, client_left: bool = False) -> None:
         del self.requests[request.id]
-        self.pending.pop(request, None)
         self._end_attempt(request)
         self.admission.closed(request, now_s, client_left=client_left)
 

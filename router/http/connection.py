@@ -21,7 +21,7 @@ _STREAM_HEADERS = [
 _MOST_JOINED_BYTES = 1 << 20
 # OpenAI's and Anthropic's clients send one or both, in seconds.
 _TIMEOUT_HEADERS = ("x-stainless-read-timeout", "x-stainless-timeout")
-# They also send such values as "None" and "NOT_GIVEN".
+# Any other value states no timeout, and is no reason to refuse the request.
 _SECONDS = re.compile(r"[0-9]{1,9}(\.[0-9]{1,20})?")
 
 

@@ -28,9 +28,7 @@ class Route(NamedTuple):
     dropped_tokens: int  # that some worker had evicted
     other_role_tokens: int  # that a worker of the other role could resume from
     seen_tokens: int  # that some worker had held at some time
-    work_tokens: int = (
-        0  # to compute; loads count as the tokens that could be computed in their time
-    )
+    work_tokens: int = 0  # as in RequestLoad, on the worker that computes the prompt
 
     def without_prefill(self) -> "Route":
         """The route that it took if its hand-off failed."""
