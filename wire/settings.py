@@ -216,8 +216,8 @@ class Settings:
     )
 
     @property
-    def served_name(self) -> str:
-        return self.served_model_name or self.model
+    def served_names(self) -> tuple[str, ...]:
+        return (self.served_model_name or self.model,)
 
     @property
     def store_kind(self) -> Literal["file", "mooncake", "none"]:

@@ -84,7 +84,7 @@ class Foreground:
         route, ask = "completions", {"prompt": "Once upon a time"}
         if chats:
             route, ask = "chat/completions", {"messages": [{"role": "user", "content": "Hello!"}]}
-        body = json.dumps({"model": self._settings.served_name, **ask, "max_tokens": 64})
+        body = json.dumps({"model": self._settings.served_names[0], **ask, "max_tokens": 64})
         url, headers = _url(listener), "-H 'Content-Type: application/json'"
         if needs_api_key(self._settings):
             headers += " -H 'Authorization: Bearer YOUR_API_KEY'"

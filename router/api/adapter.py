@@ -18,7 +18,7 @@ from router.text.tokenizer import Tokenizer
 class ReplySerializer(Protocol):
     """Writes one request's reply. It is called on the event loop."""
 
-    def opening_events(self) -> str:
+    def opening_events(self, usage: TokenUsage) -> str:
         """What a stream sends, if anything, when each prompt has its first token."""
 
     def text_event(self, delta: OutputDelta) -> str | None:
@@ -28,6 +28,12 @@ class ReplySerializer(Protocol):
 
     def closing_events(self, usage: TokenUsage) -> str: ...
 
+    def keepalive_events(self) -> str:
+        """What a silent stream sends. It may come at any time, even before `opening_events`."""
+
+    def error_events(self, error: ApiError) -> str:
+        """The end of a stream that has sent something, perhaps only keep-alives, and then fails."""
+
     async def add_choice(self, choice: OutputDelta) -> None:
         """Takes each choice of an unstreamed reply as it finishes."""
 
@@ -35,7 +41,7 @@ class ReplySerializer(Protocol):
         """The JSON of an unstreamed reply, in parts, so that a large one is never copied whole."""
 
 
-# It also takes the served model's name.
+# It also takes the model's name, as it was asked for.
 NewSerializer = Callable[[TokenizedRequest, str, Tokenizer], ReplySerializer]
 
 
@@ -53,5 +59,5 @@ class ApiAdapter(Protocol):
 
     def error_body(self, error: ApiError) -> Json: ...
 
-    def error_event(self, error: ApiError) -> str:
-        """The last event of a stream that fails."""
+    def error_stream(self, error: ApiError, headers: Mapping[str, str]) -> str | None:
+        """A whole stream in place of the error's status, for a client that reads it only there."""

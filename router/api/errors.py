@@ -1,7 +1,7 @@
 """Errors that reach a client. Their body is OpenAI's, unless a route's adapter has its own."""
 
 import logging
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from starlette.responses import JSONResponse
@@ -60,10 +60,13 @@ def too_long(message: str, param: str) -> ApiError:
     return ApiError(400, message, param, "context_length_exceeded")
 
 
-def check_model(asked: str | None, served: str) -> None:
-    if asked is not None and asked != served:
-        message = f"The model {asked!r:.200} is not served here; {served!r} is."
+def checked_model(asked: str | None, served_names: Sequence[str]) -> str:
+    """The name that a reply carries."""
+    if asked is not None and asked not in served_names:
+        served = " or ".join(map(repr, served_names))
+        message = f"The model {asked!r:.200} is not served here; {served} is."
         raise ApiError(404, message, "model", "model_not_found")
+    return asked or served_names[0]
 
 
 def check_ids(token_ids: Collection[int], vocab_size: int, param: str) -> None:

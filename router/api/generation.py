@@ -108,7 +108,7 @@ class GenerationRunner:
         report = await stream.begun()
         if scored is None:
             scored = report.scored
-            if is_streamed and (events := self._serializer.opening_events()):
+            if is_streamed and (events := self._serializer.opening_events(self._usage)):
                 await self._client.send_events(events)
             for index in range(choice.index + 1, choice.index + self._params.n):
                 self._tasks.create_task(self._follow(self._open(index, stream), scored))

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from router.api.preprocess import Prompt, TokenizedRequest
 from router.dispatch.stream import TokenStream
+from router.output_parsing.parser import ParserOptions, Segment
 from router.text.detokenizer import StopFilter
-from router.text.parser import ParsedOutput, ParsedToolCall
 from wire import relay_pb2 as pb
 
 _FINISH_REASONS = {pb.STOP: "stop", pb.LENGTH: "length"}
@@ -18,15 +18,23 @@ class OutputDelta:
 
     index: int  # of its choice
     is_first: bool = False
-    texts: list[str] = field(default_factory=list)
-    reasoning: list[str] = field(default_factory=list)
-    calls: list[tuple[int, ParsedToolCall]] = field(default_factory=list)  # with their indices
+    segments: list[Segment] = field(default_factory=list)  # in the order of the output
     token_ids: list[int] = field(default_factory=list)
     # Only where logprobs are wanted. With `echo` the first delta begins with the prompt's.
     tokens: list[pb.Token] = field(default_factory=list)
     # For each of those, the characters of the whole choice that were complete before it.
     text_offsets: list[int] = field(default_factory=list)
     finish_reason: str | None = None  # "stop", "length" or "tool_calls"
+    stop_string: str | None = None  # the one that ended it
+
+    def joined(self, kind: str) -> str:
+        return "".join([text for own_kind, text in self.segments if own_kind == kind])
+
+    def plain_text(self) -> str:
+        """Its text if it has nothing else, which most deltas of a stream do."""
+        texts = [text for kind, text in self.segments if kind == "text"]
+        is_plain = len(texts) == len(self.segments) and not (self.is_first or self.finish_reason)
+        return "".join(texts) if is_plain else ""
 
 
 class OutputProcessor:
@@ -40,15 +48,20 @@ class OutputProcessor:
         self._stops_at_first_call = request.stops_at_first_call
         self._with_logprobs = request.params.top_logprobs is not None
         self._stop_token_ids = frozenset(self.prompt.submit.stop_token_ids)
-        self._parser = request.new_parser()
+        self._parser = request.new_parser(ParserOptions(streams_calls=request.params.stream))
         self._stops = StopFilter(request.params.stop)
-        self._text_chars = self._calls = 0
+        self._text_chars = 0
+        self._has_called = False
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return self._parser.reasoning_tokens
 
     def begin(self, scored: Sequence[pb.Token]) -> OutputDelta:
         """`scored` is of the prompt's tokens but the first, which has no logprob."""
         delta = OutputDelta(self.index, is_first=True)
         if echo := self.prompt.echo:
-            delta.texts.append(echo.text)
+            _add_text(delta, echo.text)
             self._text_chars = len(echo.text)
             if self._with_logprobs:
                 delta.tokens += [pb.Token(id=self.prompt.submit.prompt[0]), *scored]
@@ -73,24 +86,35 @@ class OutputProcessor:
                 self._finish(delta, "stop")
                 return
         if finish := self.stream.finish:
-            stopped = self._append(delta, self._parser.rest())
+            stopped = self._append(delta, self._parser.rest(is_cut=finish == pb.LENGTH))
             self._finish(delta, "stop" if stopped else _FINISH_REASONS[finish])
 
-    def _append(self, delta: OutputDelta, parsed: ParsedOutput) -> bool:
+    def _append(self, delta: OutputDelta, segments: Sequence[Segment]) -> bool:
         """Returns whether the choice ends here."""
-        content, reasoning, calls = parsed
-        self._text_chars += len(content)
-        is_early = self.output_tokens <= self._min_tokens
-        delta.texts.append(content if is_early else self._stops.add(content))
-        if reasoning:
-            delta.reasoning.append(reasoning)
-        for call in calls:
-            delta.calls.append((self._calls, call))
-            self._calls += 1
-            if self._stops_at_first_call:
+        stops = self._stops
+        for segment in segments:
+            if segment.kind != "text":
+                _add_text(delta, stops.release())
+                delta.segments.append(segment)
+                self._has_called |= segment.kind == "call"
+                if segment.kind == "call_end" and self._stops_at_first_call:
+                    return True
+                continue
+            self._text_chars += len(segment.text)
+            if not stops.is_active or self.output_tokens <= self._min_tokens:
+                delta.segments.append(segment)
+                continue
+            _add_text(delta, stops.add(segment.text))
+            if stops.matched is not None:
                 return True
-        return self._stops.stopped
+        return False
 
     def _finish(self, delta: OutputDelta, reason: str) -> None:
-        delta.texts.append(self._stops.held)
-        delta.finish_reason = "tool_calls" if self._calls and reason == "stop" else reason
+        _add_text(delta, self._stops.release())
+        delta.finish_reason = "tool_calls" if self._has_called and reason == "stop" else reason
+        delta.stop_string = self._stops.matched
+
+
+def _add_text(delta: OutputDelta, text: str) -> None:
+    if text:
+        delta.segments.append(Segment("text", text))

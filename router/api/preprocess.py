@@ -2,7 +2,7 @@
 
 import secrets
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -12,11 +12,12 @@ from router.api.errors import ApiError, check_ids
 from router.api.limits import RequestLimits, fit
 from router.api.request import GenerationParams, GenerationRequest, TextPrompts
 from router.http.auth import Caller
-from router.json_schema.rules import MAX_GRAMMAR_CHARS, json_grammar
+from router.json_schema.rules import MAX_GRAMMAR_CHARS, whole_grammar
+from router.output_parsing.parser import PlainParser
+from router.output_parsing.plan import NewParser, OutputPlan, plan_output
 from router.text.chat import Chat
 from router.text.detokenizer import Detokenizer
-from router.text.parser import OutputParser, PlainParser
-from router.text.prompt import RenderedPrompt, render_chat
+from router.text.prompt import chat_prompt
 from router.text.tokenizer import Tokenizer
 from wire import relay_pb2 as pb
 from wire.keys import PageKey, page_keys, root_key
@@ -48,7 +49,7 @@ class TokenizedRequest:
     id: str
     params: GenerationParams
     prompts: list[Prompt]
-    new_parser: Callable[[], OutputParser]
+    new_parser: NewParser
     grammar_param: str | None
     may_call: bool
     stops_at_first_call: bool
@@ -67,19 +68,18 @@ def tokenize_request(
     choices = params.n * (1 if isinstance(source, Chat) else len(source.prompts))
     prompts: list[Prompt] = []
     total_tokens = 0
-    for rendered in _render(source, tokenizer, limits.max_model_len):
-        token_ids = rendered.prompt
+    for token_ids, plan in _render(source, tokenizer, limits.max_model_len):
         total_tokens += params.n * len(token_ids)
-        _check_prompt(rendered, params, total_tokens, limits.vocab_size)
+        _check_prompt(token_ids, plan, params, total_tokens, limits.vocab_size)
         submit = pb.Submit(
             prompt=token_ids,
             log_id=caller.log_id,
             cache_salt=caller.salt(params.cache_salt),
             sampling=_sampling(params, limits.vocab_size),
-            steering=_logits_options(params, rendered.grammar),
+            steering=_logits_options(params, plan.grammar),
             scores_prompt=params.echo and params.top_logprobs is not None,
             # A stop string or a tool call may end the answer here, unknown to the worker.
-            unhurried=not (params.stream or params.stop or rendered.may_call),
+            unhurried=not (params.stream or params.stop or plan.may_call),
             max_tokens=_within_reply(params, choices, fit(params, len(token_ids), limits)),
             stop_token_ids=sorted(stop_token_ids),
             priority=params.priority,
@@ -92,38 +92,42 @@ def tokenize_request(
         id=uuid.uuid4().hex,
         params=params,
         prompts=prompts,
-        new_parser=rendered.new_parser,
-        grammar_param=rendered.grammar_param,
-        may_call=rendered.may_call,
+        new_parser=plan.new_parser,
+        grammar_param=plan.grammar_param,
+        may_call=plan.may_call,
         stops_at_first_call=isinstance(source, Chat) and not source.parallel_tool_calls,
     )
 
 
 def _render(
     source: Chat | TextPrompts, tokenizer: Tokenizer, room_tokens: int
-) -> Iterator[RenderedPrompt]:
+) -> Iterator[tuple[list[int], OutputPlan]]:
     """One prompt at a time, so that a refusal comes early."""
     if isinstance(source, Chat):
-        yield render_chat(source, tokenizer, room_tokens)
+        token_ids = chat_prompt(source, tokenizer, room_tokens)
+        yield token_ids, plan_output(source, token_ids, tokenizer)
         return
-    rendered = RenderedPrompt([], partial(PlainParser, tokenizer, continues_text=True))
-    if source.response_schema is not None:
-        grammar = json_grammar(source.response_schema, "response_format")
-        rendered = rendered._replace(grammar=grammar, grammar_param="response_format")
+    plan = OutputPlan(partial(PlainParser, tokenizer, continues_text=True))
+    if constraint := source.output_constraint:
+        plan = plan._replace(grammar=whole_grammar(constraint), grammar_param=constraint.param)
     for prompt in source.prompts:
         if isinstance(prompt, str):
             prompt = tokenizer.encode_text(prompt, room_tokens, source.add_special_tokens)
-        yield rendered._replace(prompt=prompt)
+        yield prompt, plan
 
 
 def _check_prompt(
-    rendered: RenderedPrompt, params: GenerationParams, total_tokens: int, vocab_size: int
+    token_ids: list[int],
+    plan: OutputPlan,
+    params: GenerationParams,
+    total_tokens: int,
+    vocab_size: int,
 ) -> None:
-    if not rendered.prompt:
+    if not token_ids:
         raise ApiError(400, "The prompt has no tokens.", params.prompt_param)
-    check_ids(rendered.prompt, vocab_size, params.prompt_param)
-    if len(rendered.grammar) > MAX_GRAMMAR_CHARS:
-        param = rendered.grammar_param
+    check_ids(token_ids, vocab_size, params.prompt_param)
+    if len(plan.grammar) > MAX_GRAMMAR_CHARS:
+        param = plan.grammar_param
         message = f"{param}: Schemas may have {MAX_GRAMMAR_CHARS} characters in all."
         raise ApiError(400, message, param)
     if total_tokens > MAX_REQUEST_TOKENS:

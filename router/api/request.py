@@ -3,37 +3,38 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from router.json_schema.rules import Schema
+from router.json_schema.rules import OutputConstraint
 from router.text.chat import Chat
 
 
 class GenerationParams(NamedTuple):
     """All but the prompts. The API has checked whatever needs neither tokeniser nor cluster."""
 
-    n: int  # choices for each prompt
-    stream: bool
-    echo: bool  # only for `TextPrompts`
-    top_logprobs: int | None  # None: no logprobs at all
-    max_tokens: int | None  # 0 only with `echo`
-    default_max_tokens: int | None  # None: all that fits
-    min_tokens: int
-    temperature: float
-    top_p: float
-    top_k: int
-    min_p: float
-    seed: int | None
-    presence_penalty: float
-    frequency_penalty: float
-    repetition_penalty: float
-    logit_bias: Mapping[int, float]
-    stop: Sequence[str]
-    stop_token_ids: Sequence[int]
-    ignore_eos: bool
-    cache_salt: str
-    priority: int
     # The client's names for these two fields, which errors quote.
     prompt_param: str
     max_tokens_param: str
+    n: int = 1  # choices for each prompt
+    stream: bool = False
+    echo: bool = False  # only for `TextPrompts`
+    top_logprobs: int | None = None  # None: no logprobs at all
+    max_tokens: int | None = None  # 0 only with `echo`
+    default_max_tokens: int | None = None  # None: all that fits
+    clamps_max_tokens: bool = False  # to what fits, where it would otherwise be refused
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = {}
+    stop: Sequence[str] = ()
+    stop_token_ids: Sequence[int] = ()
+    ignore_eos: bool = False
+    cache_salt: str = ""
+    priority: int = 0
 
 
 class TextPrompts(NamedTuple):
@@ -41,7 +42,7 @@ class TextPrompts(NamedTuple):
 
     prompts: Sequence[str | list[int]]
     add_special_tokens: bool
-    response_schema: Schema | None
+    output_constraint: OutputConstraint | None
 
 
 class GenerationRequest(NamedTuple):

@@ -24,6 +24,11 @@ class TokenUsage:
         return sum(choice.output_tokens for choice in self.choices)
 
     @property
+    def reasoning_tokens(self) -> int:
+        """They are among `output_tokens`."""
+        return sum(choice.reasoning_tokens for choice in self.choices)
+
+    @property
     def recoveries(self) -> int:
         return sum(choice.stream.recoveries for choice in self.choices)
 

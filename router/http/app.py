@@ -12,7 +12,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from router.api.defaults import sampling_defaults
-from router.api.errors import ApiError, check_model, router_failed
+from router.api.errors import ApiError, checked_model, router_failed
 from router.dispatch.cluster import Cluster
 from router.http.admin import admin_routes
 from router.http.auth import AuthMiddleware, caller_of
@@ -22,13 +22,14 @@ from router.http.docs import docs_routes
 from router.http.endpoint import Endpoint
 from router.metrics.requests import RouterMetrics
 from router.openai.adapter import OPENAI_ADAPTERS
+from router.openai.responses.adapter import RESPONSES_ADAPTERS
 from router.openai.tokenize import tokenizing_routes
 from router.tenants.registry import TenantRegistry
 from router.text.tokenizer import Tokenizer
 from wire.settings import Settings
 
 # The routes that generate, by path. Each API adds its own.
-ADAPTERS = {**OPENAI_ADAPTERS}
+ADAPTERS = {**OPENAI_ADAPTERS, **RESPONSES_ADAPTERS}
 
 
 class App:
@@ -71,23 +72,17 @@ def _api(
 ) -> FastAPI:
     # FastAPI's own docs would know no bodies, and would load their scripts from a CDN.
     app = FastAPI(openapi_url=None)
-    served = {
-        "id": settings.served_name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "kvrelay",
-    }
+    served = {"object": "model", "created": int(time.time()), "owned_by": "kvrelay"}
 
     # Every handler is async, so that the cluster is only ever touched from the event loop.
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [served]}
+        return {"object": "list", "data": [{"id": name} | served for name in settings.served_names]}
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str) -> dict[str, Any]:
-        check_model(name, settings.served_name)
-        return served
+        return {"id": checked_model(name, settings.served_names)} | served
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -106,7 +101,7 @@ def _api(
 
     app.add_api_route("/dashboard", dashboard)
     app.include_router(docs_routes)
-    app.include_router(tokenizing_routes(tokenizer, settings.served_name, cluster, body_reader))
+    app.include_router(tokenizing_routes(tokenizer, settings.served_names, cluster, body_reader))
     app.include_router(admin_routes(cluster, metrics.tenants))
 
     @app.exception_handler(ApiError)

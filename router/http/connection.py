@@ -9,7 +9,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from router.admission.client import ClientTerms
-from router.api.adapter import ApiAdapter
+from router.api.adapter import ApiAdapter, ReplySerializer
 from router.api.errors import ApiError
 from router.api.json_body import to_json
 
@@ -30,6 +30,7 @@ class ClientConnection:
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self.request = Request(scope, receive)
+        self.serializer: ReplySerializer | None = None  # once the request has been accepted
         self._send = send
         self._begun = False  # whether the headers have gone
         self._streaming = False
@@ -65,9 +66,13 @@ class ClientConnection:
         await self._send({"type": "http.response.body", "body": last.encode()})
 
     async def send_error(self, error: ApiError, adapter: ApiAdapter) -> None:
-        if self._streaming:
-            await self.send_events(adapter.error_event(error), last=True)
-        elif not self._begun:
+        if self._streaming and self.serializer:
+            await self.send_events(self.serializer.error_events(error), last=True)
+        elif self._begun:
+            return
+        elif events := adapter.error_stream(error, self.request.headers):
+            await self.send_events(events, last=True)
+        else:
             await self.send_json(adapter.error_body(error), error.status, error.headers)
 
     def send_events(self, events: str, last: bool = False) -> Awaitable[None]:

@@ -11,7 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
 from router.api.adapter import ApiAdapter, NewSerializer
-from router.api.errors import ApiError, check_model, router_failed
+from router.api.errors import ApiError, checked_model, router_failed
 from router.api.generation import GenerationRunner
 from router.api.limits import RequestLimits
 from router.api.preprocess import TokenizedRequest, tokenize_request
@@ -62,20 +62,20 @@ class Endpoint:
         self.cluster.check_quotas(caller.tenant)  # before any work; admission checks them again
         prepare = partial(self._prepare, caller, self.cluster.limits())
         chunks = body_chunks(client.request, MAX_BODY_BYTES)
-        request, new_serializer = await self.body_reader.process(chunks, prepare)
+        request, model, new_serializer = await self.body_reader.process(chunks, prepare)
         limits = self.cluster.limits()
-        serializer = new_serializer(request, self.settings.served_name, self.tokenizer)
+        client.serializer = serializer = new_serializer(request, model, self.tokenizer)
         await GenerationRunner(request, serializer, client, self.cluster, limits, metrics).run()
 
     def _prepare(
         self, caller: Caller, limits: RequestLimits, raw: bytearray
-    ) -> tuple[TokenizedRequest, NewSerializer]:
+    ) -> tuple[TokenizedRequest, str, NewSerializer]:
         request, new_serializer = self.adapter.convert(raw, limits.max_model_len, self.defaults)
-        check_model(request.model, self.settings.served_name)
+        model = checked_model(request.model, self.settings.served_names)
         if request.params.priority and self.settings.schedule_policy != "priority":
             message = "priority needs a server with --schedule-policy priority; leave it out."
             raise ApiError(400, message, "priority", "unsupported_parameter")
-        return tokenize_request(request, caller, self.tokenizer, limits), new_serializer
+        return tokenize_request(request, caller, self.tokenizer, limits), model, new_serializer
 
     async def _fail(
         self, client: ClientConnection, metrics: RequestMetrics, error: ApiError

@@ -24,6 +24,13 @@ class Schema(NamedTuple):
     strict: bool  # what cannot be enforced is refused, and not left out
 
 
+class OutputConstraint(NamedTuple):
+    """What an answer must match."""
+
+    rule: Schema | str  # a string is the right side of a rule, in llguidance's Lark
+    param: str  # the field that asked for it, which errors name
+
+
 class JsonRules:
     """One grammar's JSON rules, in llguidance's Lark. Workers find out whether they compile."""
 
@@ -35,7 +42,9 @@ class JsonRules:
     def last_lines(self) -> str:
         return COSTLY if self._work > _MOST_CHEAP_WORK else ""
 
-    def right_side(self, schema: Schema, param: str) -> str:
+    def right_side(self, schema: Schema | str, param: str) -> str:
+        if isinstance(schema, str):
+            return schema
         try:
             given_chars = _checked_size(schema.document, param)
             document = rewritten(*schema)
@@ -52,10 +61,10 @@ class JsonRules:
         return f"%json {text}"
 
 
-def json_grammar(schema: Schema, param: str) -> str:
-    """A whole grammar, for output that is one JSON value."""
+def whole_grammar(constraint: OutputConstraint) -> str:
+    """For output that has neither reasoning nor calls."""
     rules = JsonRules()
-    return f"start: {rules.right_side(schema, param)}{rules.last_lines}"
+    return f"start: {rules.right_side(*constraint)}{rules.last_lines}"
 
 
 def _checked_size(document: dict[str, Any], param: str) -> int:

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 from router.api.adapter import ApiAdapter, NewSerializer
 from router.api.errors import ApiError
-from router.api.json_body import Json, to_json
+from router.api.json_body import Json
 from router.api.request import GenerationRequest
 from router.openai.requests import AnyBody, ChatBody, CompletionBody, parse_body
-from router.openai.serializers import ChatSerializer, CompletionSerializer, ReplyOptions, data_event
+from router.openai.serializers import ChatSerializer, CompletionSerializer, ReplyOptions
 
 
 class OpenAIAdapter(NamedTuple):
@@ -27,8 +27,8 @@ class OpenAIAdapter(NamedTuple):
     def error_body(self, error: ApiError) -> Json:
         return error.body()
 
-    def error_event(self, error: ApiError) -> str:
-        return data_event(to_json(error.body()))
+    def error_stream(self, error: ApiError, headers: Mapping[str, str]) -> str | None:
+        return None
 
 
 OPENAI_ADAPTERS: dict[str, ApiAdapter] = {

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from router.api.fields import JsonObject
-from router.json_schema.rules import Schema
+from router.json_schema.rules import OutputConstraint, Schema
 
 
 class NamedSchema(JsonObject):
@@ -24,7 +24,8 @@ class ResponseFormat(JsonObject):
         return self
 
     @property
-    def wanted_schema(self) -> Schema | None:
+    def constraint(self) -> OutputConstraint | None:
+        schema = Schema({"type": "object"}, strict=False)
         if self.type == "json_schema" and self.json_schema:
-            return Schema(self.json_schema.json_schema, self.json_schema.strict)
-        return None if self.type == "text" else Schema({"type": "object"}, strict=False)
+            schema = Schema(self.json_schema.json_schema, self.json_schema.strict)
+        return None if self.type == "text" else OutputConstraint(schema, "response_format")

@@ -248,7 +248,7 @@ class Conversation(JsonObject):
             tool_mode=self.tool_choice.mode,
             tool_names=self.tool_choice.names,
             parallel_tool_calls=self.parallel_tool_calls,
-            response_schema=self.response_format.wanted_schema,
+            output_constraint=self.response_format.constraint,
             reasoning_effort=self.reasoning_effort,
             template_kwargs=self.chat_template_kwargs,
         )

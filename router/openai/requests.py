@@ -200,9 +200,7 @@ class CompletionBody(Body):
         return self
 
     def to_request(self) -> GenerationRequest:
-        texts = TextPrompts(
-            self.prompt, self.add_special_tokens, self.response_format.wanted_schema
-        )
+        texts = TextPrompts(self.prompt, self.add_special_tokens, self.response_format.constraint)
         params = self._params("prompt", DEFAULT_COMPLETION_TOKENS, self.logprobs)
         return GenerationRequest(self.model, texts, params)
 

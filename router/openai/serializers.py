@@ -2,17 +2,19 @@
 
 import asyncio
 import math
-import secrets
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from typing import ClassVar, NamedTuple
 
+from router.api.errors import ApiError
+from router.api.events import data_event, new_id
 from router.api.json_body import Json, to_json
 from router.api.output import OutputDelta
 from router.api.preprocess import TokenizedRequest
 from router.api.usage import TokenUsage
-from router.text.parser import ParsedToolCall
+from router.output_parsing.parser import Segment
 from router.text.tokenizer import Tokenizer
 from wire import relay_pb2 as pb
 
@@ -31,10 +33,6 @@ class ReplyOptions(NamedTuple):
     include_usage: bool
     return_token_ids: bool
     wants_function_call: bool
-
-
-def data_event(data: str) -> str:
-    return f"data: {data}\n\n"
 
 
 class OpenAISerializer(ABC):
@@ -64,19 +62,26 @@ class OpenAISerializer(ABC):
         self._head = head
         self._before_choices = f'{to_json(head)[:-1]},"choices":['
         self._around_text: dict[int, tuple[str, str]] = {}  # by choice
+        self._begun_calls: Counter[int] = Counter()  # by choice
         self._finished: dict[int, str] = {}  # an unstreamed reply's choices, as JSON
 
-    def opening_events(self) -> str:
+    def opening_events(self, usage: TokenUsage) -> str:
         return ""
+
+    def keepalive_events(self) -> str:
+        return ": keep-alive\n\n"
+
+    def error_events(self, error: ApiError) -> str:
+        return data_event(to_json(error.body()))
 
     def text_event(self, delta: OutputDelta) -> str | None:
         """Chunks that differ in their text alone share the JSON around it."""
-        has_more = delta.is_first or delta.finish_reason or delta.reasoning or delta.calls
-        text = "".join(delta.texts)
-        if has_more or self._with_logprobs or self._with_token_ids or not text:
+        text = delta.plain_text()
+        if self._with_logprobs or self._with_token_ids or not text:
             return None
         if delta.index not in self._around_text:
-            sample = self._chunk_event(to_json(self.choice(OutputDelta(delta.index, texts=["?"]))))
+            asking = OutputDelta(delta.index, segments=[Segment("text", "?")])
+            sample = self._chunk_event(to_json(self.choice(asking)))
             before, _, after = sample.rpartition(to_json("?"))
             self._around_text[delta.index] = before, after
         before, after = self._around_text[delta.index]
@@ -154,7 +159,7 @@ class ChatSerializer(OpenAISerializer):
     _reply_object = "chat.completion"
     _chunk_object = "chat.completion.chunk"
 
-    def opening_events(self) -> str:
+    def opening_events(self, usage: TokenUsage) -> str:
         """OpenAI's client must meet choices in order, and doubles a first chunk's logprobs."""
         if self._params.n == 1:
             return ""
@@ -167,23 +172,35 @@ class ChatSerializer(OpenAISerializer):
     def _content(self, delta: OutputDelta) -> Json:
         has_opened = self._stream and self._params.n > 1
         message: Json = {"role": "assistant"} if delta.is_first and not has_opened else {}
-        text = "".join(delta.texts)
+        text = delta.joined("text")
         message["content"] = text or None if self._may_call else text
-        if delta.reasoning:  # servers differ in its name, and so do the clients written for them
-            message["reasoning"] = message["reasoning_content"] = "".join(delta.reasoning)
-        if delta.calls and self._wants_function_call:
-            message["function_call"] = delta.calls[0][1]._asdict()
-        elif delta.calls:
-            message["tool_calls"] = [self._call(index, call) for index, call in delta.calls]
+        # Servers differ in its name, and so do the clients written for them.
+        if reasoning := delta.joined("reasoning"):
+            message["reasoning"] = message["reasoning_content"] = reasoning
+        if (calls := self._calls(delta)) and self._wants_function_call:
+            message["function_call"] = calls[0]["function"]
+        elif calls:
+            message["tool_calls"] = calls
         return {"delta" if self._stream else "message": message}
 
-    def _call(self, index: int, call: ParsedToolCall) -> Json:
-        whole = {
-            "id": f"call_{secrets.token_hex(12)}",
-            "type": "function",
-            "function": call._asdict(),
-        }
-        return {"index": index, **whole} if self._stream else whole
+    def _calls(self, delta: OutputDelta) -> list[Json]:
+        """A call's first chunk has its id and name, and the later ones only its arguments."""
+        calls: list[tuple[int, str | None, list[str]]] = []
+        for kind, text in delta.segments:
+            if kind == "call":
+                calls.append((self._begun_calls[delta.index], text, []))
+                self._begun_calls[delta.index] += 1
+            elif kind == "arguments":
+                calls = calls or [(self._begun_calls[delta.index] - 1, None, [])]
+                calls[-1][2].append(text)
+        return [self._call(index, name, "".join(parts)) for index, name, parts in calls]
+
+    def _call(self, index: int, name: str | None, arguments: str) -> Json:
+        call: Json = {"index": index} if self._stream else {}
+        if name is None:
+            return call | {"function": {"arguments": arguments}}
+        function = {"name": name, "arguments": arguments}
+        return call | {"id": new_id("call"), "type": "function", "function": function}
 
     def logprobs(self, delta: OutputDelta, part: slice) -> Json:
         content = []
@@ -205,7 +222,7 @@ class CompletionSerializer(OpenAISerializer):
     _reply_object = _chunk_object = "text_completion"
 
     def _content(self, delta: OutputDelta) -> Json:
-        return {"text": "".join(delta.texts)}
+        return {"text": delta.joined("text")}
 
     def logprobs(self, delta: OutputDelta, part: slice) -> Json:
         tokens = delta.tokens[part]

@@ -1,20 +1,20 @@
 """vLLM's /tokenize and /detokenize, which no worker takes part in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Literal, TypeVar
 
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 from starlette.responses import JSONResponse
 
-from router.api.errors import ApiError, check_ids, check_model, too_long
+from router.api.errors import ApiError, check_ids, checked_model, too_long
 from router.api.fields import JsonObject, validated
 from router.api.json_body import Json, json_object
 from router.api.limits import RequestLimits
 from router.dispatch.cluster import Cluster
 from router.http.body import MAX_BODY_BYTES, BodyReader, body_chunks
 from router.openai.messages import Conversation
-from router.text.prompt import render_chat
+from router.text.prompt import chat_prompt
 from router.text.tokenizer import Tokenizer
 
 # Or the model's context, if that is more. Clients count a text to learn how much of it to cut.
@@ -50,9 +50,11 @@ BodyT = TypeVar("BodyT", bound=_ForModel)
 class _Work:
     """One request's, off the event loop."""
 
-    def __init__(self, tokenizer: Tokenizer, served_name: str, limits: RequestLimits) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, served_names: Sequence[str], limits: RequestLimits
+    ) -> None:
         self._tokenizer = tokenizer
-        self._served_name = served_name
+        self._served_names = served_names
         self._limits = limits
         self._most_tokens = max(MAX_COUNTED_TOKENS, limits.max_model_len)
 
@@ -65,7 +67,8 @@ class _Work:
         tokenizer, most = self._tokenizer, self._most_tokens
         if is_chat:
             body = self._parse(TokenizeChat, data)
-            tokens = render_chat(body.to_chat(), tokenizer, most, body.add_generation_prompt).prompt
+            chat = body.to_chat()._replace(add_generation_prompt=body.add_generation_prompt)
+            tokens = chat_prompt(chat, tokenizer, most)
         else:
             body = self._parse(TokenizeText, data)
             tokens = tokenizer.tokenize(body.prompt, most, body.add_special_tokens)
@@ -90,7 +93,7 @@ class _Work:
 
     def _parse(self, schema: type[BodyT], data: Json) -> BodyT:
         body = validated(schema, data)
-        check_model(body.model, self._served_name)
+        checked_model(body.model, self._served_names)
         return body
 
     def _too_long(self, param: str) -> ApiError:
@@ -98,12 +101,12 @@ class _Work:
 
 
 def tokenizing_routes(
-    tokenizer: Tokenizer, served_name: str, cluster: Cluster, body_reader: BodyReader
+    tokenizer: Tokenizer, served_names: Sequence[str], cluster: Cluster, body_reader: BodyReader
 ) -> APIRouter:
     routes = APIRouter()
 
     async def serve(request: Request, handle: Callable[[_Work, bytearray], Json]) -> Response:
-        work = _Work(tokenizer, served_name, cluster.limits())
+        work = _Work(tokenizer, served_names, cluster.limits())
         chunks = body_chunks(request, MAX_BODY_BYTES)
         return await body_reader.process(chunks, lambda raw: JSONResponse(handle(work, raw)))
 

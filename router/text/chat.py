@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, get_args
 
 from router.api.errors import ApiError
-from router.json_schema.rules import Schema
+from router.json_schema.rules import OutputConstraint, Schema
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[str, ...] = get_args(ReasoningEffort)
@@ -12,6 +12,11 @@ EFFORTS: tuple[str, ...] = get_args(ReasoningEffort)
 ChatRole = Literal["system", "developer", "user", "assistant", "tool", "function"]
 
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
+
+
+def omitted_note(kind: str) -> str:
+    """What stands in a tool's result for an image or a file, so that its agent can go on."""
+    return f"[{kind} omitted: this model reads text only]"
 
 
 class ChatToolCall(NamedTuple):
@@ -27,6 +32,7 @@ class ChatMessage(NamedTuple):
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: Sequence[ChatToolCall] = ()
+    param: str = ""  # where the body has it, such as "input[2]", if not at its place in "messages"
 
 
 class ChatTool(NamedTuple):
@@ -37,6 +43,7 @@ class ChatTool(NamedTuple):
     # {"type": "function", "function": {...}}. Templates print it whole, so unknown keys and the
     # order of keys reach the prompt.
     for_template: dict[str, Any]
+    param: str = ""  # where the body has it, if not at its place in "tools"
 
     @property
     def arguments_schema(self) -> Schema:
@@ -50,9 +57,13 @@ class Chat(NamedTuple):
     tool_mode: Literal["none", "auto", "required", "function"]
     tool_names: Sequence[str] | None  # of the tools that may be called, or None for all
     parallel_tool_calls: bool
-    response_schema: Schema | None
+    output_constraint: OutputConstraint | None
     reasoning_effort: ReasoningEffort | None
     template_kwargs: dict[str, Any]
+    thinking_budget_tokens: int | None = None
+    add_generation_prompt: bool = True
+    # The output goes on from the last message's text. It overrides `add_generation_prompt`.
+    continue_final_message: bool = False
 
     @property
     def must_call(self) -> bool:

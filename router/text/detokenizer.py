@@ -55,20 +55,25 @@ class StopFilter:
     """Ends text before the first stop string, and holds back what may yet become one."""
 
     def __init__(self, stops: Sequence[str]) -> None:
-        self.stopped = False
-        self.held = ""
+        self.is_active = bool(stops)
+        self.matched: str | None = None
+        self._held = ""
         self._stops = stops
 
     def add(self, text: str) -> str:
         if not self._stops:
             return text
-        text = self.held + text
-        if found := [start for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped = True
-            self.held = ""
-            return text[: min(found)]
+        text = self.release() + text
+        if found := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
+            start, self.matched = min(found)
+            return text[:start]
         safe_chars = 0
         while not any(stop.startswith(text[safe_chars:]) for stop in self._stops):
             safe_chars += 1
-        self.held = text[safe_chars:]
+        self._held = text[safe_chars:]
         return text[:safe_chars]
+
+    def release(self) -> str:
+        """What it has held back."""
+        held, self._held = self._held, ""
+        return held

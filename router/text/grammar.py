@@ -3,9 +3,8 @@
 import json
 from collections.abc import Sequence
 
-from router.json_schema.rules import JsonRules, Schema
-from router.text.chat import ChatTool
-from router.text.template_format import (
+from router.json_schema.rules import JsonRules, OutputConstraint
+from router.output_parsing.whole_call_format import (
     CALL,
     CHANNEL,
     CONSTRAIN,
@@ -19,6 +18,7 @@ from router.text.template_format import (
     Thinking,
     ToolCallFormat,
 )
+from router.text.chat import ChatTool
 from router.text.tokenizer import Tokenizer
 
 _ANY_TEXT = "(?s:.*)"
@@ -34,12 +34,14 @@ class GrammarWriter:
         self._rules: list[str] = []
         self._json = JsonRules()
 
-    def write(self, tools: Sequence[ChatTool], several: bool, schema: Schema | None) -> str:
+    def write(
+        self, tools: Sequence[ChatTool], several: bool, schema: OutputConstraint | None
+    ) -> str:
         endings = [self._calls(tools, several)] if tools else []
         if schema is not None:
             is_harmony = self._format is ToolCallFormat.HARMONY
             header = self._literal(CHANNEL, "final", MESSAGE) if is_harmony else ""
-            answer = self._json.right_side(schema, "response_format")
+            answer = self._json.right_side(*schema)
             endings.append(f"{header} {self._rule(answer)}")
         start = f"start: {self._reasoning()} ({' | '.join(endings)})"
         return "\n".join([start, *self._rules]) + self._json.last_lines

@@ -5,11 +5,11 @@
 import re
 from collections.abc import Collection
 
+from router.output_parsing.whole_call_format import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from router.text.detokenizer import Detokenizer
-from router.text.parser import ParsedOutput
-from router.text.template_format import CHANNEL, CONSTRAIN, END, MESSAGE, START
 from router.text.tokenizer import Tokenizer
 from router.text.tool_parser import checked_call
+from router.text.whole_calls import ParsedOutput
 
 # The last two come only where they do not stop the request.
 _ENDS = (START, END, "<|call|>", "<|return|>")

@@ -1,70 +1,29 @@
-"""Renders a chat as its prompt, its grammar and the parser for its output."""
+"""Renders a chat as its prompt."""
 
 import bisect
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from router.api.errors import ApiError
 from router.text.chat import EFFORTS, Chat, ChatMessage, ChatTool
 from router.text.chat_template import MAX_RENDER_S, TemplateError
-from router.text.grammar import GrammarWriter
-from router.text.harmony_parser import HarmonyParser
 from router.text.history import regularized, template_messages, template_tools
-from router.text.parser import OutputParser, PlainParser
 from router.text.template_format import (
     TemplateFormat,
-    Thinking,
-    ToolCallFormat,
     detect_format,
-    thinking_after,
 )
 from router.text.tokenizer import Tokenizer
-from router.text.tool_parser import ToolCallParser
 
 _GREETING = [ChatMessage("user", "Hi")]
 
 
-class RenderedPrompt(NamedTuple):
-    prompt: list[int]
-    new_parser: Callable[[], OutputParser]  # for each choice
-    grammar: str = ""
-    grammar_param: str | None = None  # to blame, if a worker refuses the grammar
-    may_call: bool = False
+def chat_prompt(chat: Chat, tokenizer: Tokenizer, room_tokens: int) -> list[int]:
+    """Call it off the event loop. It raises ApiError for what this model cannot take.
 
-
-def render_chat(
-    chat: Chat, tokenizer: Tokenizer, room_tokens: int, add_generation_prompt: bool = True
-) -> RenderedPrompt:
-    """Call it off the event loop. It raises ApiError for what this model cannot take."""
-    tools = chat.callable_tools()
-    prompt = _prompt_ids(chat, tokenizer, room_tokens, add_generation_prompt)
-    call_format, thinking = detect_format(tokenizer).format, thinking_after(prompt, tokenizer)
-    names = frozenset(tool.name for tool in tools)
-    new_parser: Callable[[], OutputParser]
-    if call_format is ToolCallFormat.HARMONY:
-        new_parser = partial(HarmonyParser, tokenizer, names)
-    elif names or thinking is not Thinking.NO:
-        new_parser = partial(ToolCallParser, tokenizer, call_format, thinking, names)
-    else:
-        new_parser = partial(PlainParser, tokenizer, continues_text=False)
-    rendered = RenderedPrompt(prompt, new_parser, may_call=bool(names))
-
-    schema = None if chat.must_call else chat.response_schema
-    if not chat.must_call and schema is None:
-        return rendered
-    several = chat.parallel_tool_calls and chat.tool_mode != "function"
-    grammar = GrammarWriter(tokenizer, call_format, thinking).write(tools, several, schema)
-    blamed = ["tools"] * bool(tools) + ["response_format"] * (schema is not None)
-    return rendered._replace(grammar=grammar, grammar_param=" or ".join(blamed))
-
-
-def _prompt_ids(
-    chat: Chat, tokenizer: Tokenizer, room_tokens: int, add_generation_prompt: bool
-) -> list[int]:
-    """It does not depend on `tool_choice`, so a client that varies that keeps its cached prefix."""
+    It does not depend on `tool_choice`, so a client that varies that keeps its cached prefix.
+    """
     template_format = detect_format(tokenizer)
     if chat.tools and chat.tool_mode != "none":
         _check_calls_are_possible(chat, template_format)
@@ -76,7 +35,7 @@ def _prompt_ids(
     def encode(messages: Sequence[ChatMessage], tools: Sequence[ChatTool]) -> list[int]:
         history = template_messages(messages, template_format)
         offered = template_tools(tools, template_format)
-        options = kwargs, room_tokens, add_generation_prompt, offered
+        options = kwargs, room_tokens, chat.add_generation_prompt, offered
         try:
             return tokenizer.encode_chat(history, *options)
         except TemplateError:

@@ -8,10 +8,7 @@ import re
 from collections.abc import Collection
 from typing import Any, NoReturn
 
-from router.text.cursor import Cursor, Waits
-from router.text.detokenizer import Detokenizer
-from router.text.parser import ParsedOutput, ParsedToolCall
-from router.text.template_format import (
+from router.output_parsing.whole_call_format import (
     CALL,
     END_CALL,
     END_THINK,
@@ -20,7 +17,10 @@ from router.text.template_format import (
     Thinking,
     ToolCallFormat,
 )
+from router.text.cursor import Cursor, Waits
+from router.text.detokenizer import Detokenizer
 from router.text.tokenizer import Tokenizer
+from router.text.whole_calls import ParsedOutput, ParsedToolCall
 
 _ARGUMENT_KEYS = frozenset({"arguments", "parameters"})  # models of either format write both
 _BEFORE_ARGUMENTS = re.compile(r'"(?:arguments|parameters)"\s*:\s*(?=\{)')

@@ -10,38 +10,37 @@ from router.http import app
 from router.text.chat import Chat, ChatMessage
 from tests.router.rig import CHAT
 
-OFF = dict.fromkeys(GenerationParams._fields, 0) | dict.fromkeys(["top_logprobs", "seed"])
-USUAL = {"n": 1, "top_p": 1, "repetition_penalty": 1, "logit_bias": {}, "cache_salt": ""}
-USUAL |= {"stop": [], "stop_token_ids": [], "prompt_param": "say", "max_tokens_param": "length"}
-
 
 class PlainAdapter:
     def convert(self, raw, room_tokens, defaults):
         body = json_object(raw)
         chat = Chat([ChatMessage("user", body["say"])], [], "auto", None, True, None, None, {})
         own = {"stream": body["stream"], "max_tokens": body["length"]}
-        request = GenerationRequest(None, chat, GenerationParams(**OFF | USUAL | own))
+        request = GenerationRequest(None, chat, GenerationParams("say", "length", **own))
         return request, lambda *_: PlainSerializer()
 
     def error_body(self, error):
         return {"wrong": error.param}
 
+    def error_stream(self, error, headers):
+        return None
+
 
 class PlainSerializer:
-    def opening_events(self):
+    def opening_events(self, usage):
         return "event: start\n\n"
 
     def text_event(self, delta):
         return None
 
     async def delta_events(self, delta):
-        return "".join(f"event: text\ndata: {text}\n\n" for text in delta.texts if text)
+        return "".join(f"event: text\ndata: {text}\n\n" for _, text in delta.segments)
 
     def closing_events(self, usage):
         return f"event: end\ndata: {usage.output_tokens}\n\n"
 
     async def add_choice(self, choice):
-        self._text = "".join(choice.texts)
+        self._text = choice.joined("text")
 
     def reply_parts(self, usage):
         return [json.dumps([self._text, usage.output_tokens])]

@@ -10,7 +10,7 @@ import pytest
 from llguidance import LLMatcher, LLTokenizer
 
 from router.api.errors import ApiError
-from router.json_schema.rules import Schema, json_grammar
+from router.json_schema.rules import OutputConstraint, Schema, whole_grammar
 from tests.router.generated_schemas import PYDANTIC, ZOD
 from wire.grammars import COSTLY
 
@@ -20,7 +20,7 @@ CLOSERS = list(b'"]},@')
 
 
 def matcher_of(schema, strict):
-    lark = json_grammar(Schema(schema, strict), "response_format")
+    lark = whole_grammar(OutputConstraint(Schema(schema, strict), "response_format"))
     matcher = LLMatcher(BYTES, lark, log_level=0)
     assert not matcher.is_error(), matcher.get_error()[:300]
     return matcher
@@ -60,7 +60,7 @@ NEVER_BY_CHANCE = ("b$", "/b", "Pictographic")
 
 def check_generated(schema):
     text = json.dumps(schema)
-    grammar = json_grammar(Schema(schema, False), "tools")
+    grammar = whole_grammar(OutputConstraint(Schema(schema, False), "tools"))
     assert not grammar.endswith(COSTLY), "costly"
     relaxed = list(islice(samples(matcher_of(schema, False), 8), 2))
     assert relaxed or any(sign in text for sign in NEVER_BY_CHANCE), "no text ends"

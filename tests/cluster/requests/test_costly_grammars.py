@@ -11,7 +11,7 @@ import pytest
 
 from engine.sampling import grammar_trial, grammars
 from engine.sampling.grammars import Grammars
-from router.json_schema.rules import Schema, json_grammar
+from router.json_schema.rules import OutputConstraint, Schema, whole_grammar
 from tests.cluster.requests.test_structured import PROMPT, digits, held_to
 from tests.observing import wait_until
 from wire.grammars import COSTLY
@@ -52,7 +52,9 @@ def test_each_kind_of_costly_schema_is_marked():
         {"allOf": [{"anyOf": [text(f"a{n}"), text(f"b{n}")]} for n in range(12)]},
         {"patternProperties": {f"^a{n}$": True for n in range(500)}},
     ]:
-        assert json_grammar(Schema(schema, strict=True), "tools").endswith(COSTLY)
+        assert whole_grammar(OutputConstraint(Schema(schema, strict=True), "tools")).endswith(
+            COSTLY
+        )
 
 
 def test_a_costly_schema_is_served_within_the_limits_and_refused_beyond(make_rig):

@@ -5,7 +5,7 @@ import pytest
 from deploy.config.chat_template import MAX_TEMPLATE_CHARS, read_chat_template
 from engine.model_loader.download import find_model
 from router.openai.messages import Conversation
-from router.text.prompt import render_chat
+from router.text.prompt import chat_prompt
 from router.text.tokenizer import Tokenizer
 from tests.cluster.process import assert_refused, run_kvrelay
 from tests.models import SMOLLM
@@ -26,11 +26,11 @@ def test_it_replaces_the_models_however_it_was_saved(tmp_path):
     (text,) = texts
     tokenizer = Tokenizer(find_model(SMOLLM, with_weights=False), text)
 
-    prompt = render_chat(
+    prompt = chat_prompt(
         Conversation(messages=[{"role": "user", "content": "Hi"}]).to_chat(), tokenizer, 99
     )
 
-    assert tokenizer.continuation(prompt.prompt) == '«user» "Hi"\n'
+    assert tokenizer.continuation(prompt) == '«user» "Hi"\n'
 
 
 @pytest.mark.parametrize(

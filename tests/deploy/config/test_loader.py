@@ -61,7 +61,7 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(from_file, content):
 
 @pytest.mark.parametrize("name", ["1.10", "no", "2024-01-02", "010", "My\xa0Model"])
 def test_a_name_stays_text(from_file, name):
-    assert from_file(f"{CLEAN}served-model-name: {name}").served_name == name
+    assert from_file(f"{CLEAN}served-model-name: {name}").served_names == (name,)
 
 
 @pytest.mark.parametrize(

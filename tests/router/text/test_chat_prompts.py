@@ -11,7 +11,7 @@ from router.api.errors import ApiError
 from router.api.fields import validated
 from router.openai.messages import Conversation
 from router.text import chat_template
-from router.text.prompt import render_chat
+from router.text.prompt import chat_prompt
 from router.text.tokenizer import Tokenizer
 from tests.models import _byte_tokenizer
 from tests.router.tool_formats import FORMATS, named, teach_format
@@ -40,7 +40,7 @@ def tool(name="f", **properties):
 
 def prompt(tokenizer, *messages, **fields):
     chat = validated(Conversation, {"messages": list(messages)} | fields)
-    return render_chat(chat.to_chat(), tokenizer, 131_072).prompt
+    return chat_prompt(chat.to_chat(), tokenizer, 131_072)
 
 
 def text(tokenizer, *messages, **fields):

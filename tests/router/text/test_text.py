@@ -118,13 +118,13 @@ def test_text_is_held_only_while_it_may_become_a_stop_string(texts, stops):
         whole += text
         sent += stop_filter.add(text)
         starts = [whole.index(stop) for stop in stops if stop in whole]
-        assert stop_filter.stopped == bool(starts)
+        assert (stop_filter.matched is not None) == bool(starts)
         if starts:
-            assert sent + stop_filter.held == whole[: min(starts)]
+            assert sent + stop_filter._held == whole[: min(starts)]
             return
         tails = [stop[:end] for stop in stops for end in range(len(stop))]
-        assert stop_filter.held == max(filter(whole.endswith, tails), key=len, default="")
-        assert sent + stop_filter.held == whole
+        assert stop_filter._held == max(filter(whole.endswith, tails), key=len, default="")
+        assert sent + stop_filter._held == whole
 
 
 def test_threads_encode_whole_prompts_at_once(tmp_path):
