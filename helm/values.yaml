@@ -5,7 +5,7 @@ model:
   name: ""
   # A branch, tag or commit of a hub model. Default: the commit that the workers run, or else main.
   revision: ""
-  # The name that clients ask for. Default: `name`.
+  # The name that clients ask for, or a list of names. Default: `name`.
   servedName: ""
   # The text of a chat template, as from --set-file model.chatTemplate=FILE. Default: the model's.
   chatTemplate: ""

@@ -36,8 +36,8 @@ class Settings:
     revision: str | None = _setting(
         None, "Branch, tag or commit of a hub model. Default: main, resolved once.", min_length=1
     )
-    served_model_name: str | None = _setting(
-        None, "The name that clients ask for. Default: --model.", min_length=1
+    served_model_name: str | tuple[str, ...] | None = _setting(
+        None, "A name that clients ask for. Repeat it for several. Default: --model.", min_length=1
     )
     model_version: str | None = _setting(
         None, "Any text. A router takes only the nodes that have its own.", min_length=1
@@ -100,6 +100,9 @@ class Settings:
     )
     max_model_len: int | None = _setting(
         None, "Longest prompt plus output, in tokens. Default: the model's.", ge=2
+    )
+    clamp_max_tokens: bool = _setting(
+        False, "Cut a chat's max_tokens to what fits, where it would otherwise be refused."
     )
     page_size: int = _setting(16, "Tokens per KV page.", ge=1, le=4096)
     prefill_cache_tokens: int | None = _setting(
@@ -217,7 +220,8 @@ class Settings:
 
     @property
     def served_names(self) -> tuple[str, ...]:
-        return (self.served_model_name or self.model,)
+        names = self.served_model_name or self.model
+        return (names,) if isinstance(names, str) else names
 
     @property
     def store_kind(self) -> Literal["file", "mooncake", "none"]:

@@ -79,7 +79,10 @@ class BenchClient:
             cause = target.quote(_cause(response, body))
             raise StartupError(f"{target.url}/models answered {status} ({cause}); check {hint}")
         try:
-            names = [str(model["id"]) for model in json.loads(body)["data"]]
+            models = json.loads(body)["data"]
+            names = [str(model["id"]) for model in models]
+            if all(model.get("owned_by") == "kvrelay" for model in models):
+                names = names[:1]  # they are all of one model
         except (ValueError, TypeError, KeyError, RecursionError):
             names = []
         if len(names) != 1:

@@ -17,7 +17,6 @@ from deploy.cli.bench_flags import DEFAULT_URL, BenchFlags
 from deploy.cli.sweep import SIMULATED, list_cases
 from deploy.config.loader import (
     FIELDS,
-    SECRETS,
     flag_of,
     gather,
     is_repeatable,
@@ -238,7 +237,7 @@ def _flag(field: "dataclasses.Field[Any]", *, compared: bool) -> inspect.Paramet
     elif field.type is bool:
         names, kind = f"{names}/--no-{names[2:]}", bool
     elif is_repeatable(field.name):
-        kind, metavar = list[str], "TEXT" if field.name in SECRETS else "ORIGIN"
+        kind, metavar = list[str], "ORIGIN" if field.name == "allowed_origins" else "TEXT"
     text = field.metadata["help"]
     if compared:  # its default depends on the traffic
         kind, text = list[kind], text.partition(" Default: ")[0]

@@ -50,7 +50,7 @@ def is_size(name: str) -> bool:
 
 
 def is_repeatable(name: str) -> bool:
-    return name in FIELDS and FIELDS[name].type == tuple[str, ...]
+    return name in FIELDS and tuple[str, ...] in (FIELDS[name].type, *get_args(FIELDS[name].type))
 
 
 def load_settings(flags: Flags, environ: Mapping[str, str], config: Path | None) -> Settings:
@@ -72,7 +72,9 @@ def gather(flags: Flags, environ: Mapping[str, str], config: Path | None) -> dic
         elif flag is not None:
             raw[name] = RawSetting(str(flag), flag_of(name))
         elif text is not None and (text.strip() or name in _NEVER_EMPTY):
-            items = tuple(text.split(",")) if is_repeatable(name) else None
+            # A model's name may hold a comma, so its variable gives one name.
+            is_list = is_repeatable(name) and name != "served_model_name"
+            items = tuple(text.split(",")) if is_list else None
             raw[name] = RawSetting("" if items else text.strip(), variable_of(name), items)
     return raw
 
@@ -82,6 +84,8 @@ def parse_setting(name: str, raw: RawSetting) -> Any:
         return _read_origins(raw)
     if name == "tenants":
         return _read_tenants_path(raw)
+    if name == "served_model_name":
+        return _read_names(raw, **FIELDS[name].metadata["bounds"])
     if is_repeatable(name):
         texts = raw.items or [raw.text]
         if any("," in text for text in texts):
@@ -102,6 +106,13 @@ def _read_origins(raw: RawSetting) -> tuple[str, ...]:
         except ValueError as error:
             raise StartupError(f"{raw.source} has {text!r}, but {error}") from None
     return tuple(dict.fromkeys(origins))
+
+
+def _read_names(raw: RawSetting, **bounds: Any) -> str | tuple[str, ...]:
+    if raw.items is None:
+        return str(parse(raw, str, **bounds))
+    names = (parse(RawSetting(text, raw.source), str, **bounds) for text in raw.items)
+    return tuple(dict.fromkeys(names))
 
 
 def _read_tenants_path(raw: RawSetting) -> str:

@@ -8,7 +8,7 @@ NodeRole = Literal["prefill", "decode", "head", "store-master", "storage"]
 
 ROUTER_ONLY = {
     *("served_model_name", "chat_template", "host", "port", "api_key", "admin_key"),
-    "allowed_origins",
+    *("allowed_origins", "clamp_max_tokens"),
     *("disaggregation", "route_policy", "route_max_imbalance"),
     *("max_queued_requests", "ttft_target", "tenants", "request_timeout", "restart_wait"),
 }

@@ -67,5 +67,6 @@ labels:
 {{- end }}
 
 {{- define "kvrelay.servedName" -}}
-{{ .Values.model.servedName | default .Values.model.name | default "" | trim }}
+{{- $names := .Values.model.servedName | default .Values.model.name | default "" }}
+{{- kindIs "slice" $names | ternary $names (list $names) | first | trim }}
 {{- end }}

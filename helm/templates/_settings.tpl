@@ -24,7 +24,7 @@
 {{/* Who reads which of the `settings`, as deploy/config/scopes.py has it. Workers alone read the rest. */}}
 {{- define "kvrelay.readers" -}}
 router: [disaggregation, route-policy, route-max-imbalance, max-queued-requests, request-timeout,
-  restart-wait, allowed-origins, ttft-target]
+  restart-wait, allowed-origins, ttft-target, clamp-max-tokens]
 prefill: [prefill-cache-tokens]
 decode: [decode-cache-tokens]
 each: [worker-timeout, drain-delay, drain-timeout, log-level]
@@ -98,10 +98,17 @@ only another role reads, so that a change there restarts nothing here.
 {{- toJson $settings }}
 {{- end }}
 
-{{/* The file for --config. Printed plainly, a million would come out as 1e+06. */}}
+{{/* Printed plainly, a million would come out as 1e+06. As JSON, a text may not be valid YAML. */}}
+{{- define "kvrelay.configValue" -}}
+{{- if kindIs "slice" . }}[{{ range $index, $item := . }}{{ if $index }},{{ end }}{{ quote $item }}{{ end }}]
+{{- else }}{{ kindIs "string" . | ternary (quote .) (toJson .) }}
+{{- end }}
+{{- end }}
+
+{{/* The file for --config. */}}
 {{- define "kvrelay.config" -}}
 {{- range $key, $value := include "kvrelay.settings" . | fromJson -}}
-{{ $key }}: {{ kindIs "string" $value | ternary (quote $value) (toJson $value) }}
+{{ $key }}: {{ include "kvrelay.configValue" $value }}
 {{ end }}
 {{- end }}
 

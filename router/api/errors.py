@@ -11,6 +11,8 @@ from wire.logs import without_text
 
 logger = logging.getLogger(__name__)
 
+_UNCOUNTED_OVERFLOW = "The prompt is too long for the server or the model's maximum context limit."
+
 
 class ApiError(Exception):
     def __init__(
@@ -56,8 +58,13 @@ def router_failed(cause: Exception, log_id: str) -> ApiError:
     return ApiError(500, "The router failed; its log has the cause.")
 
 
-def too_long(message: str, param: str) -> ApiError:
-    return ApiError(400, message, param, "context_length_exceeded")
+def too_long(cause: str, param: str, overflow: str = _UNCOUNTED_OVERFLOW) -> ApiError:
+    """Clients know an overflow by its words, so the message begins with some that they look for.
+
+    Claude Code and LangChain look for "prompt is too long", and litellm for "model's maximum
+    context limit" or "this model's maximum context length is".
+    """
+    return ApiError(400, f"{overflow} {cause}", param, "context_length_exceeded")
 
 
 def checked_model(asked: str | None, served_names: Sequence[str]) -> str:

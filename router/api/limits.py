@@ -31,34 +31,38 @@ class RequestLimits:
         )
 
 
+def clamped(params: GenerationParams) -> GenerationParams:
+    """Makes a `max_tokens` that may be cut the request's default, which every limit cuts."""
+    if not (params.clamps_max_tokens and params.max_tokens):
+        return params
+    return params._replace(max_tokens=None, default_max_tokens=params.max_tokens)
+
+
 def fit(params: GenerationParams, prompt_tokens: int, limits: RequestLimits) -> int:
     """The most tokens that a choice may generate."""
-    asked_param = params.max_tokens_param
+    size_tokens = min(limits.max_model_len, limits.decode_pool_tokens)
+    context = f"This model's maximum context length is {size_tokens} tokens, output included"
+    if size_tokens < limits.max_model_len:
+        context += ", since a decode worker's KV pool holds no more"
+    most_tokens = size_tokens - 1
+    if limits.prefill_pool_tokens is not None and limits.prefill_pool_tokens < most_tokens:
+        most_tokens = limits.prefill_pool_tokens
+        context += f", and a prefill worker's KV pool holds {most_tokens}"
+    # Claude Code parses the numbers of both overflows, in exactly these words.
+    if prompt_tokens > most_tokens:
+        overflow = f"The prompt is too long: {prompt_tokens} tokens > {most_tokens} maximum."
+        raise too_long(f"{context}.", params.prompt_param, overflow)
+    room_tokens = size_tokens - prompt_tokens
     # A prompt is done once its first token is drawn, even where the reply leaves that out.
     asked_tokens = 1 if params.max_tokens == 0 else params.max_tokens
-    for limit, size_tokens in (
-        ("the model's context", limits.max_model_len),
-        ("a decode worker's KV pool", limits.decode_pool_tokens),
-    ):
-        if prompt_tokens >= size_tokens:
-            raise too_long(
-                f"The prompt has {prompt_tokens} tokens, which leaves no room for output: "
-                f"{limit} holds {size_tokens}.",
-                params.prompt_param,
-            )
-        if asked_tokens and prompt_tokens + asked_tokens > size_tokens:
-            raise too_long(
-                f"The prompt has {prompt_tokens} tokens and {asked_param} is {asked_tokens}, "
-                f"but {limit} holds {size_tokens} in all.",
-                asked_param,
-            )
-    if limits.prefill_pool_tokens is not None and prompt_tokens > limits.prefill_pool_tokens:
-        raise too_long(
-            f"The prompt has {prompt_tokens} tokens, "
-            f"but a prefill worker's KV pool holds {limits.prefill_pool_tokens}.",
-            params.prompt_param,
-        )
-    room_tokens = min(limits.max_model_len, limits.decode_pool_tokens) - prompt_tokens
+    if asked_tokens and asked_tokens > room_tokens:
+        param = params.max_tokens_param
+        total = f"{prompt_tokens} + {asked_tokens} > {size_tokens}"
+        overflow = f"The input length and `{param}` exceed context limit: {total}."
+        advice = f"Lower {param} to {room_tokens}"
+        if params.prompt_param == "messages":
+            advice += ", or start the server with --clamp-max-tokens"
+        raise too_long(f"{context}. {advice}.", param, overflow)
     max_tokens = min(asked_tokens or params.default_max_tokens or room_tokens, room_tokens)
     if params.min_tokens > max_tokens:
         message = f"min_tokens is {params.min_tokens}, but at most {max_tokens} may be generated."

@@ -13,13 +13,14 @@ from starlette.types import Receive, Scope, Send
 from router.api.adapter import ApiAdapter, NewSerializer
 from router.api.errors import ApiError, checked_model, router_failed
 from router.api.generation import GenerationRunner
-from router.api.limits import RequestLimits
+from router.api.limits import RequestLimits, clamped
 from router.api.preprocess import TokenizedRequest, tokenize_request
 from router.dispatch.cluster import Cluster
 from router.http.auth import Caller, caller_of
 from router.http.body import MAX_BODY_BYTES, BodyReader, body_chunks
 from router.http.connection import ClientConnection
 from router.metrics.requests import RequestMetrics, RouterMetrics
+from router.text.chat import Chat
 from router.text.tokenizer import Tokenizer
 from wire.settings import Settings
 
@@ -75,6 +76,10 @@ class Endpoint:
         if request.params.priority and self.settings.schedule_policy != "priority":
             message = "priority needs a server with --schedule-policy priority; leave it out."
             raise ApiError(400, message, "priority", "unsupported_parameter")
+        params = request.params
+        if self.settings.clamp_max_tokens and isinstance(request.input, Chat):
+            params = params._replace(clamps_max_tokens=True)
+        request = request._replace(params=clamped(params))
         return tokenize_request(request, caller, self.tokenizer, limits), model, new_serializer
 
     async def _fail(

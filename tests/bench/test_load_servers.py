@@ -146,6 +146,13 @@ def test_a_model_that_cannot_be_found_can_be_named(server, status, body, cause):
     assert server.bodies[0]["model"] == "b"
 
 
+def test_the_first_of_kvrelays_names_is_taken(server):
+    names = [{"id": name, "owned_by": "kvrelay"} for name in "ab"]
+    server.models = lambda request: web.json_response({"data": names})
+    assert server.figures("--requests 1")["completed"] == 1
+    assert server.bodies[0]["model"] == "a"
+
+
 def test_a_failed_warm_up_stops_the_run(server):
     server.answer = replying(400, "too long")
     assert refusal(server.bench("--warmup 1")).endswith("failed as http_400: too long")

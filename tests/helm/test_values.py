@@ -92,7 +92,7 @@ def test_each_role_gets_the_settings_that_it_reads_and_no_others(settings_of):
         key: rule["enum"][-2] if "enum" in rule else rule.get("maximum", 2_000_000)
         for key, rule in ALLOWED.items()
     } | {"device": "cpu", "in-batch-prefix": False, "host-cache-tokens": 0}
-    values |= {"deterministic": False, "rdma-devices": "mlx5_0,mlx5_1"}
+    values |= {"deterministic": False, "rdma-devices": "mlx5_0,mlx5_1", "clamp-max-tokens": True}
     values |= {"allowed-origins": ("https://a.example", "http://b.example:3000")}
     objects = render_values(MODEL | {"settings": values})
 
@@ -123,6 +123,14 @@ def test_text_arrives_as_text(settings_of, text):
     for template in templates.values():
         assert {"TEXT": text, "NUMBER": "2000000"}.items() <= environ_of(template).items()
         assert template["metadata"]["annotations"]["note"] == text
+
+
+def test_a_model_may_have_several_names(settings_of):
+    names = ("1.10", 'a, "b" <é> 😀\x7f')
+    objects = render_values({"model": {"name": "org/model", "servedName": names}})
+
+    assert settings_of(objects, "router").served_names == names
+    assert json.loads(environ_of(pod_templates(objects)["test"])["BODY"])["model"] == names[0]
 
 
 def test_a_chat_template_reaches_the_routers_unchanged_and_rolls_only_them(settings_of, tmp_path):

@@ -59,9 +59,27 @@ def test_a_file_as_people_save_it_reads_as_the_clean_one(from_file, content):
     assert from_file(content) == Settings("org/name", page_size=32)
 
 
-@pytest.mark.parametrize("name", ["1.10", "no", "2024-01-02", "010", "My\xa0Model"])
+@pytest.mark.parametrize("name", ["1.10", "no", "2024-01-02", "010", "My\xa0Model", "a, b é"])
 def test_a_name_stays_text(from_file, name):
     assert from_file(f"{CLEAN}served-model-name: {name}").served_names == (name,)
+    assert from_file(CLEAN, None, {"KVRELAY_SERVED_MODEL_NAME": name}).served_names == (name,)
+
+
+def test_several_names_come_from_a_list_or_a_repeated_flag(from_file, monkeypatch):
+    for text, names in [
+        ("[1.10, 'a,b', 1.10]", ("1.10", "a,b")),
+        ("'[a, b]'", ("[a, b]",)),
+        ("[]", ("org/name",)),
+    ]:
+        assert from_file(f"{CLEAN}served-model-name: {text}").served_names == names
+    with pytest.raises(StartupError, match="line 3: served-model-name is ''"):
+        from_file(f"{CLEAN}served-model-name: [a, '']")
+
+    loaded = []
+    monkeypatch.setattr("deploy.serve.commands.run_router", loaded.append)
+    flags = ["--served-model-name=a,b", "--served-model-name=c", "--clamp-max-tokens"]
+    CliRunner().invoke(app, ["router", "--model=m", *flags])
+    assert [(s.served_names, s.clamp_max_tokens) for s in loaded] == [(("a,b", "c"), True)]
 
 
 @pytest.mark.parametrize(
