@@ -12,7 +12,7 @@ import itertools
 import re
 import secrets
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import tokenizers
 
@@ -22,6 +22,26 @@ Span = tuple[int, int]
 
 _DELETED_BY_TEMPLATE = re.compile(r"""replace\(\s*(["'])([^"']+)\1,\s*(?:""|'')""")
 _WIDE_LETTER = "\N{FULLWIDTH LATIN CAPITAL LETTER A}"
+
+
+class Markup(str):
+    """Text of the router's own, whose markers are control tokens as a template's are."""
+
+
+class ComposedText(str):
+    """A message's text, followed by pieces that the router has added. Some may be Markup."""
+
+    pieces: tuple[str, ...]
+
+    def __new__(cls, *pieces: str) -> Self:
+        text = super().__new__(cls, "".join(pieces))
+        text.pieces = pieces
+        return text
+
+
+def new_mark() -> str:
+    """Digits pass unchanged through `tojson`, `repr`, `upper` and `trim`."""
+    return str(10**24 + secrets.randbelow(10**24))
 
 
 def _any_of(texts: Collection[str]) -> str:
@@ -122,8 +142,7 @@ class Marking:
         self._control = control
         self._left_chars = self._most_chars = most_chars
         self._room_tokens = room_tokens
-        # Digits pass unchanged through `tojson`, `repr`, `upper` and `trim`.
-        self._mark = str(10**24 + secrets.randbelow(10**24))
+        self._mark = new_mark()
         self.marks = 0
         self.found_whole = False
 
@@ -139,6 +158,10 @@ class Marking:
         return [self.marked(item) for item in value] if isinstance(value, list) else value
 
     def marked_text(self, text: str, spared: Collection[str] = (), is_name: bool = False) -> str:
+        if isinstance(text, ComposedText):
+            own, *added = text.pieces
+            rest = (p if isinstance(p, Markup) else self.marked_text(p) for p in added)
+            return self.marked_text(own, spared) + "".join(rest)
         control = self._control
         # Before any search, since `re` holds the GIL.
         self._left_chars -= len(text)

@@ -1,19 +1,19 @@
 """Renders a chat as its prompt."""
 
 import bisect
+import functools
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
 
 from router.api.errors import ApiError
-from router.text.chat import EFFORTS, Chat, ChatMessage, ChatTool
+from router.text.chat import Chat, ChatMessage, ChatTool
 from router.text.chat_template import MAX_RENDER_S, TemplateError
-from router.text.history import regularized, template_messages, template_tools
-from router.text.template_format import (
-    TemplateFormat,
-    detect_format,
-)
+from router.text.control_tokens import new_mark
+from router.text.effort import template_variables
+from router.text.history.messages import template_messages
+from router.text.history.tools import printable_tool
+from router.text.template_format import detect_format
 from router.text.tokenizer import Tokenizer
 
 _GREETING = [ChatMessage("user", "Hi")]
@@ -24,65 +24,51 @@ def chat_prompt(chat: Chat, tokenizer: Tokenizer, room_tokens: int) -> list[int]
 
     It does not depend on `tool_choice`, so a client that varies that keeps its cached prefix.
     """
-    template_format = detect_format(tokenizer)
-    if chat.tools and chat.tool_mode != "none":
-        _check_calls_are_possible(chat, template_format)
+    template_format = detect_format(tokenizer, bool(chat.tools))
     # Before they are parsed, since the bound on a body's values does not look inside strings.
     arguments = (call.arguments for message in chat.messages for call in message.tool_calls)
     tokenizer.refuse_huge("".join(arguments), room_tokens, "messages")
-    kwargs = _template_kwargs(chat, template_format)
+    encode_chat = functools.partial(
+        tokenizer.encode_chat,
+        template_kwargs=template_variables(chat, tokenizer),
+        room_tokens=room_tokens,
+        add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
+    )
 
-    def encode(messages: Sequence[ChatMessage], tools: Sequence[ChatTool]) -> list[int]:
-        history = template_messages(messages, template_format)
-        offered = template_tools(tools, template_format)
-        options = kwargs, room_tokens, chat.add_generation_prompt, offered
+    def encode(
+        messages: Sequence[ChatMessage], tools: Sequence[ChatTool], end_mark: str = ""
+    ) -> list[int]:
+        history = template_messages(messages, tools, template_format)
+        offered = [tool.for_template for tool in tools if template_format.lists_tools]
         try:
-            return tokenizer.encode_chat(history, *options)
+            return encode_chat(history, tools=offered, end_mark=end_mark)
         except TemplateError:
-            # Only now, so that a history which the template takes keeps transformers' tokens.
-            if (regular := regularized(history)) != history:
+            # Only now, so that tools which the template takes keep transformers' tokens. The same
+            # tools fail in every turn, so the prefix holds.
+            if offered and (printable := list(map(printable_tool, tools))) != offered:
                 with suppress(TemplateError):
-                    return tokenizer.encode_chat(regular, *options)
+                    return encode_chat(history, tools=printable, end_mark=end_mark)
             raise
 
     try:
-        return encode(chat.messages, chat.tools)
+        if not chat.continue_final_message:
+            return encode(chat.messages, chat.tools)
+        end_mark = new_mark()
+        return encode(_with_end_mark(chat.messages, end_mark), chat.tools, end_mark)
     except TemplateError as error:
         cause = str(error)
     param, detail = _culprit(chat, cause, encode)
     raise ApiError(400, f"{param}{detail}: The chat template failed: {cause}", param)
 
 
-def _check_calls_are_possible(chat: Chat, template_format: TemplateFormat) -> None:
-    if template_format.format is None:
-        message = (
-            "tools: This model's chat template has no format for calls, or none of Qwen's JSON, "
-            "Llama 3's and Harmony; --chat-template can supply one."
-        )
-        raise ApiError(400, message, "tools")
-    if template_format.reads_calls:
-        return
-    for index, earlier in enumerate(chat.messages):
-        if earlier.tool_calls:
-            param = f"messages[{index}].tool_calls"
-            cause = "This model's chat template shows no calls; --chat-template can supply one"
-            raise ApiError(400, f"{param}: {cause} that does.", param)
-
-
-def _template_kwargs(chat: Chat, template_format: TemplateFormat) -> dict[str, Any]:
-    """The effort is a hint, so a template gets the nearest thing that it takes."""
-    kwargs, effort = dict(chat.template_kwargs), chat.reasoning_effort
-    if effort is None:
-        return kwargs
-    if template_format.efforts:
-        rank = EFFORTS.index
-        nearest = min(
-            template_format.efforts, key=lambda e: (abs(rank(e) - rank(effort)), -rank(e))
-        )
-        kwargs["reasoning_effort"] = nearest
-    if template_format.reads_enable_thinking:
-        kwargs.setdefault("enable_thinking", effort != "none")
-    return kwargs
+def _with_end_mark(messages: Sequence[ChatMessage], end_mark: str) -> list[ChatMessage]:
+    *earlier, final = messages
+    if final.tool_calls or final.role in ("tool", "function"):
+        param = final.param or f"messages[{len(earlier)}]"
+        cause = "A final message can be continued only if it is text, not a tool call or a result."
+        raise ApiError(400, f"{param}: {cause}", param)
+    # The space shows whether the template trims the text.
+    return [*earlier, final._replace(content=f"{final.content}{end_mark} ")]
 
 
 def _culprit(
@@ -101,16 +87,17 @@ def _culprit(
         return False
 
     messages, tools = chat.messages, chat.tools
+    whole = next((m.param.partition("[")[0] for m in reversed(messages) if m.param), "messages")
     try:
         if fails(_GREETING, []):
-            return "chat_template_kwargs" if chat.template_kwargs else "messages", ""
+            return "chat_template_kwargs" if chat.template_kwargs else whole, ""
         if tools and fails(_GREETING, tools):
             at = _first(len(tools), lambda i: fails(_GREETING, tools[: i + 1]))
-            return f"tools[{at}]", f" ({tools[at].name})"
+            return tools[at].param or f"tools[{at}]", f" ({tools[at].name})"
         at = _first(len(messages), lambda i: fails(messages[: i + 1], tools))
     except (TimeoutError, ApiError):
-        return "messages", ""
-    return f"messages[{at}]", f" ({messages[at].role})"
+        return whole, ""
+    return messages[at].param or f"messages[{at}]", f" ({messages[at].role})"
 
 
 def _first(count: int, holds: Callable[[int], bool]) -> int:

@@ -12,6 +12,7 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from router.api.errors import ApiError, too_long
+from router.output_parsing.formats import CALL_FORMATS, REASONING_FORMATS
 from router.text.chat_template import TemplateError, render
 from router.text.control_tokens import ControlTokens, Marking
 from wire.errors import StartupError
@@ -29,6 +30,11 @@ _ALWAYS_ALLOWED_CHARS = 1 << 20
 
 # A reply's text may hold these even where they are special tokens.
 _REPLY_TAGS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
+_REPLY_MARKUP = "\n".join(
+    [known.written("f", {"x": "?"}) for known in CALL_FORMATS]
+    + [known.start + known.end for known in REASONING_FORMATS]
+)
+_REASONING_ENDS = frozenset(known.end for known in REASONING_FORMATS)
 _SYSTEM, _USER, _ANSWER = ({"role": r, "content": "?"} for r in ("system", "user", "assistant"))
 _PROBE_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": {}}}
 
@@ -113,8 +119,12 @@ class Tokenizer:
         room_tokens: int,
         add_generation_prompt: bool = True,
         tools: Sequence[Mapping[str, Any]] = (),
+        end_mark: str = "",
     ) -> list[int]:
-        """Control tokens come only from the template. Raises TemplateError or ApiError."""
+        """Control tokens come only from the template. Raises TemplateError or ApiError.
+
+        The prompt ends where a message has `end_mark` and a space.
+        """
         if not self.has_chat_template:
             message = "This model has no chat template; use /v1/completions or --chat-template."
             raise ApiError(400, message, "messages")
@@ -122,9 +132,11 @@ class Tokenizer:
             message = f"chat_template_kwargs cannot set {', '.join(reserved)}."
             raise ApiError(400, message, "chat_template_kwargs")
         variables = {**template_kwargs, "tools": list(tools) or None}
-        write = functools.partial(
-            self._render, add_generation_prompt=add_generation_prompt, room_tokens=room_tokens
-        )
+
+        def write(messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+            text = self._render(messages, variables, add_generation_prompt, room_tokens)
+            return _up_to(text, end_mark) if end_mark else text
+
         marking = Marking(self._control, room_tokens, _most_chars(room_tokens))
         try:
             marked = write([self._marked(m, marking) for m in messages], marking.marked(variables))
@@ -146,12 +158,13 @@ class Tokenizer:
         self,
         messages: Sequence[Mapping[str, Any]],
         tools: Sequence[Mapping[str, Any]] = (),
+        add_generation_prompt: bool = False,
         **template_kwargs: Any,
     ) -> str:
         """What the template writes for these, or nothing if it fails."""
         try:
             variables = template_kwargs | {"tools": list(tools) or None}
-            return self._render(messages, variables, add_generation_prompt=False, room_tokens=0)
+            return self._render(messages, variables, add_generation_prompt, room_tokens=0)
         except (TemplateError, ApiError):
             return ""
 
@@ -176,27 +189,33 @@ class Tokenizer:
     def _marked(self, message: Mapping[str, Any], marking: Marking) -> dict[str, Any]:
         """What the model may have written keeps its tokens, for the template and the cache."""
         own = self._own_markers if message["role"] == "assistant" else {}
-        return {
-            key: marking.marked_text(value, own[key])
-            if key in own and isinstance(value, str)
-            else marking.marked(value, key == "name")
-            for key, value in message.items()
-        }
+
+        def marked(key: str, value: Any) -> Any:
+            if key in own and isinstance(value, str):
+                return marking.marked_text(value, own[key])
+            if own and key == "content" and isinstance(value, list):
+                return [{name: marked(name, item) for name, item in part.items()} for part in value]
+            return marking.marked(value, key == "name")
+
+        return {key: marked(key, value) for key, value in message.items()}
 
     def _markers_in_replies(self, turns: str) -> dict[str, frozenset[str]]:
-        """By the field of a message. None of them begins or ends a turn."""
+        """By the field of a message or of its parts. None of them begins or ends a turn."""
         calling: list[Mapping[str, Any]] = [_USER, {**_ANSWER, "tool_calls": [_PROBE_CALL]}]
         result = {"role": "tool", "content": "?", "tool_call_id": _PROBE_CALL["id"]}
         call, both = self.try_template(calling), self.try_template([*calling, result])
         in_content = _REPLY_TAGS | {
             text
             for text in self._control.texts
-            if self.added_token_ids[text] not in self.special_token_ids
-            and text not in turns
-            and (text in call or text not in both)
+            if text not in turns
+            and (
+                text in _REPLY_MARKUP
+                if self.added_token_ids[text] in self.special_token_ids
+                else text in call or text not in both
+            )
         }
-        in_reasoning = in_content - {"</think>"}
-        return {"content": in_content, "reasoning_content": in_reasoning, "thinking": in_reasoning}
+        in_reasoning = dict.fromkeys(("reasoning", "thinking"), in_content - _REASONING_ENDS)
+        return {"content": in_content, "text": in_content} | in_reasoning
 
     def beginning(self, token_ids: Sequence[int]) -> str:
         """The text of `token_ids` where none precedes them."""
@@ -242,6 +261,14 @@ class Tokenizer:
             if tokens > room_tokens:
                 return True
         return False
+
+
+def _up_to(text: str, end_mark: str) -> str:
+    before, found, after = text.rpartition(end_mark)
+    if not found:
+        cause = "This model's chat template does not show the final message"
+        raise ApiError(400, f"{cause}, so it cannot be continued.", "continue_final_message")
+    return before if after.startswith(" ") else before.rstrip()
 
 
 def _most_chars(room_tokens: int) -> int:
