@@ -6,11 +6,17 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from router.anthropic.adapter import ANTHROPIC_ADAPTERS, MESSAGES_PATH
+from router.anthropic.count_tokens import counting_routes
+from router.anthropic.errors import error_body
+from router.anthropic.models import model_fields, page_fields
 from router.api.defaults import sampling_defaults
 from router.api.errors import ApiError, checked_model, router_failed
 from router.dispatch.cluster import Cluster
@@ -29,7 +35,7 @@ from router.text.tokenizer import Tokenizer
 from wire.settings import Settings
 
 # The routes that generate, by path. Each API adds its own.
-ADAPTERS = {**OPENAI_ADAPTERS, **RESPONSES_ADAPTERS}
+ADAPTERS = {**OPENAI_ADAPTERS, **RESPONSES_ADAPTERS, **ANTHROPIC_ADAPTERS}
 
 
 class App:
@@ -48,7 +54,9 @@ class App:
         self.api.router.routes += [
             Route(path, endpoint, methods=["POST"]) for path, endpoint in self._endpoints.items()
         ]
-        self._with_auth = AuthMiddleware(self._route, settings, self.tenant_registry)
+        self._with_auth = AuthMiddleware(
+            self._route, settings, self.tenant_registry, _error_response
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await self._with_auth(scope, receive, send)
@@ -63,6 +71,20 @@ class App:
             await self.api(scope, receive, send)
 
 
+def _is_anthropic(scope: Scope) -> bool:
+    """Both APIs have /v1/models, where a header tells their clients apart."""
+    path = f"{scope['path']}/"
+    if path.startswith("/v1/models/"):
+        return "anthropic-version" in Headers(scope=scope)
+    return path.startswith(f"{MESSAGES_PATH}/")
+
+
+def _error_response(error: ApiError, scope: Scope) -> Response:
+    if _is_anthropic(scope):
+        return JSONResponse(error_body(error), error.status, error.headers)
+    return error.response()
+
+
 def _api(
     settings: Settings,
     tokenizer: Tokenizer,
@@ -72,17 +94,22 @@ def _api(
 ) -> FastAPI:
     # FastAPI's own docs would know no bodies, and would load their scripts from a CDN.
     app = FastAPI(openapi_url=None)
-    served = {"object": "model", "created": int(time.time()), "owned_by": "kvrelay"}
+    names, created_s = settings.served_names, int(time.time())
+
+    def described(name: str, scope: Scope) -> dict[str, Any]:
+        fields = {"id": name, "object": "model", "created": created_s, "owned_by": "kvrelay"}
+        return fields | model_fields(name, created_s) if _is_anthropic(scope) else fields
 
     # Every handler is async, so that the cluster is only ever touched from the event loop.
 
     @app.get("/v1/models")
-    async def models() -> dict[str, Any]:
-        return {"object": "list", "data": [{"id": name} | served for name in settings.served_names]}
+    async def models(request: Request) -> dict[str, Any]:
+        page = {"object": "list", "data": [described(name, request.scope) for name in names]}
+        return page | page_fields(names) if _is_anthropic(request.scope) else page
 
     @app.get("/v1/models/{name:path}")
-    async def model(name: str) -> dict[str, Any]:
-        return {"id": checked_model(name, settings.served_names)} | served
+    async def model(name: str, request: Request) -> dict[str, Any]:
+        return described(checked_model(name, names), request.scope)
 
     @app.get("/health")
     async def health() -> dict[str, str]:
@@ -101,18 +128,21 @@ def _api(
 
     app.add_api_route("/dashboard", dashboard)
     app.include_router(docs_routes)
-    app.include_router(tokenizing_routes(tokenizer, settings.served_names, cluster, body_reader))
+    app.include_router(tokenizing_routes(tokenizer, names, cluster, body_reader))
+    app.include_router(counting_routes(tokenizer, names, cluster, body_reader))
     app.include_router(admin_routes(cluster, metrics.tenants))
 
     @app.exception_handler(ApiError)
     async def api_error(request: Request, error: ApiError) -> Response:
         error.drop_frames()
-        return error.response()
+        return _error_response(error, request.scope)
 
     @app.exception_handler(HTTPException)
     async def no_route(request: Request, error: HTTPException) -> Response:
         message = f"{error.detail}: {request.method} {request.scope['path']}"
-        return ApiError(error.status_code, message, headers=error.headers).response()
+        return _error_response(
+            ApiError(error.status_code, message, headers=error.headers), request.scope
+        )
 
     @app.exception_handler(ClientDisconnect)
     async def nobody_listens(request: Request, error: ClientDisconnect) -> Response:
@@ -120,6 +150,6 @@ def _api(
 
     @app.exception_handler(Exception)
     async def crash(request: Request, error: Exception) -> Response:
-        return router_failed(error, caller_of(request.scope).log_id).response()
+        return _error_response(router_failed(error, caller_of(request.scope).log_id), request.scope)
 
     return app

@@ -4,7 +4,7 @@ import hmac
 import logging
 import re
 import uuid
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 OPEN_PATHS = frozenset({"/health", "/ready", "/metrics", "/dashboard", "/docs", "/openapi.json"})
 
 _REQUEST_ID = re.compile(r"[A-Za-z0-9_.:;/+=@-]{1,128}")
+_ID_HEADERS = ("x-request-id", "request-id")  # as OpenAI and Anthropic name it
 _CALLER = "kvrelay.caller"
 
 
@@ -58,8 +59,15 @@ def is_admin(path: str) -> bool:
 
 
 class AuthMiddleware:
-    def __init__(self, app: ASGIApp, settings: Settings, tenant_registry: TenantRegistry) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        settings: Settings,
+        tenant_registry: TenantRegistry,
+        error_response: Callable[[ApiError, Scope], ASGIApp],
+    ) -> None:
         self._app = app
+        self._error_response = error_response
         self._tenant_registry = tenant_registry
         self._admin_digest = key_digest(settings.admin_key) if settings.admin_key else None
         self._needs_key = needs_api_key(settings)
@@ -76,7 +84,7 @@ class AuthMiddleware:
                 allow_methods=["GET", "POST"],
                 allow_headers=["*"],
                 allow_private_network=True,
-                expose_headers=["x-request-id", "retry-after", "x-should-retry"],
+                expose_headers=[*_ID_HEADERS, "retry-after", "x-should-retry"],
             )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -90,7 +98,8 @@ class AuthMiddleware:
 
         def send_with_id(message: Message) -> Awaitable[None]:
             if message["type"] == "http.response.start":
-                message["headers"] = [*message["headers"], (b"x-request-id", log_id.encode())]
+                ids = ((name.encode(), log_id.encode()) for name in _ID_HEADERS)
+                message["headers"] = [*message["headers"], *ids]
             return send(message)
 
         scope[_CALLER] = Caller(log_id, None)
@@ -98,7 +107,7 @@ class AuthMiddleware:
             self._check_host(scope, headers.get("host"))
             self._check_origin(headers)
         except ApiError as error:
-            await _deny(error, scope, receive, send_with_id)
+            await self._deny(error, scope, receive, send_with_id)
         else:
             await self._keyed(scope, receive, send_with_id)
 
@@ -131,7 +140,7 @@ class AuthMiddleware:
         try:
             scope[_CALLER] = self._identify(scope, Headers(scope=scope))
         except ApiError as error:
-            await _deny(error, scope, receive, send)
+            await self._deny(error, scope, receive, send)
         else:
             await self._app(scope, receive, send)
 
@@ -142,15 +151,17 @@ class AuthMiddleware:
             return anonymous
         if path in OPEN_PATHS or not self._needs_key:
             return anonymous
-        holder = self._tenant_registry.holder_of(_bearer_key(headers))
+        # Claude Code may send both, and one may be a key for another server.
+        holder_of = self._tenant_registry.holder_of
+        holder = holder_of(_bearer_key(headers)) or holder_of(headers.get("x-api-key", ""))
         if holder is None:
-            raise _wrong_key("API key")
+            raise _wrong_key("API key", "'Authorization: Bearer KEY' or 'x-api-key: KEY'")
         return Caller(anonymous.log_id, holder.cache_secret, holder.tenant)
 
     def _check_admin(self, scope: Scope, headers: Headers) -> None:
         if self._admin_digest is not None:
             if not hmac.compare_digest(key_digest(_bearer_key(headers)), self._admin_digest):
-                raise _wrong_key("admin key")
+                raise _wrong_key("admin key", "'Authorization: Bearer KEY'")
         elif not self._is_local(scope, headers):
             raise ApiError(
                 403, "Without --admin-key, /admin answers only clients on its host, with no proxy."
@@ -162,11 +173,10 @@ class AuthMiddleware:
         is_direct = is_local_user(scope.get("client"), headers.keys())
         return is_direct and is_own_page and self._is_own_name(host)
 
-
-async def _deny(error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
-    fields = {"status": error.status, "code": error.code}
-    logger.info("denied", extra={"request_id": caller_of(scope).log_id, "fields": fields})
-    await error.response()(scope, receive, send)
+    async def _deny(self, error: ApiError, scope: Scope, receive: Receive, send: Send) -> None:
+        fields = {"status": error.status, "code": error.code}
+        logger.info("denied", extra={"request_id": caller_of(scope).log_id, "fields": fields})
+        await self._error_response(error, scope)(scope, receive, send)
 
 
 def _bearer_key(headers: Headers) -> str:
@@ -175,6 +185,6 @@ def _bearer_key(headers: Headers) -> str:
     return token.strip(" \t") if scheme.lower() == "bearer" else ""
 
 
-def _wrong_key(name: str) -> ApiError:
-    message = f"The {name} is missing or wrong. Send it as 'Authorization: Bearer KEY'."
+def _wrong_key(name: str, forms: str) -> ApiError:
+    message = f"The {name} is missing or wrong. Send it as {forms}."
     return ApiError(401, message, code="invalid_api_key", headers={"www-authenticate": "Bearer"})

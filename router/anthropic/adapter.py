@@ -1,0 +1,36 @@
+"""/v1/messages as an `ApiAdapter`."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+from router.anthropic.errors import error_body
+from router.anthropic.requests import MessagesBody
+from router.anthropic.serializer import MessagesSerializer
+from router.api.adapter import ApiAdapter, NewSerializer
+from router.api.errors import ApiError
+from router.api.fields import validated
+from router.api.json_body import Json, json_object
+from router.api.request import GenerationRequest
+
+MESSAGES_PATH = "/v1/messages"
+
+
+class MessagesAdapter:
+    def convert(
+        self, raw: bytearray, room_tokens: int, defaults: Mapping[str, Any]
+    ) -> tuple[GenerationRequest, NewSerializer]:
+        data = json_object(raw, room_tokens, "messages")
+        data |= {name: value for name, value in defaults.items() if data.get(name) is None}
+        body = validated(MessagesBody, data)
+        shows_thinking = body.thinking.display == "summarized"
+        return body.to_request(), partial(MessagesSerializer, shows_thinking)
+
+    def error_body(self, error: ApiError) -> Json:
+        return error_body(error)
+
+    def error_stream(self, error: ApiError, headers: Mapping[str, str]) -> str | None:
+        return None
+
+
+ANTHROPIC_ADAPTERS: dict[str, ApiAdapter] = {MESSAGES_PATH: MessagesAdapter()}
