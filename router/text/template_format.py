@@ -4,12 +4,15 @@ import functools
 import re
 from collections.abc import Sequence
 from string import Template
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from router.api.json_body import Json
 from router.output_parsing.detection import detect_call_format
-from router.output_parsing.formats import BUILT_IN, CallFormat
+from router.output_parsing.formats import BUILT_IN, HARMONY, CallFormat
 from router.text.tokenizer import Tokenizer
+
+# Where a template can show the text that an assistant wrote before its calls.
+TextPlace = Literal["content", "own_message", "reasoning"]
 
 
 class RoleRules(NamedTuple):
@@ -21,6 +24,7 @@ class RoleRules(NamedTuple):
     later_system_needs_first: bool = False  # or it takes the place of a default system prompt
     merged_roles: frozenset[str] = frozenset()  # that may not speak twice in a row
     takes_empty_answer: bool = True
+    takes_reasoning_alone: bool = True
     takes_user_after_result: bool = True
     needs_user: bool = False
     needs_user_first: bool = False
@@ -37,7 +41,7 @@ class CallRules(NamedTuple):
     matches_results_by_id: bool = False
     needs_result_name: bool = False
     needs_short_ids: bool = False
-    puts_text_after_results: bool = False
+    text_place: TextPlace = "content"
 
 
 class TemplateFormat(NamedTuple):
@@ -116,7 +120,6 @@ class _TemplateProbe:
         def names(result: Json) -> bool:
             return _NAME in self._render(_USER, call, result).partition(_ARGUMENT)[2]
 
-        with_text = self._render(_USER, call | _ANSWER, result)
         return CallRules(
             reads_text_arguments=_ARGUMENT in self._render(_USER, self._calling(_ARGUMENT)),
             reads_parsed_arguments=self._takes_parsed,
@@ -129,8 +132,20 @@ class _TemplateProbe:
             needs_result_name=names(result | {"name": _NAME}) and not names(result),
             needs_short_ids=bool(self._render(_USER, call))
             and not self._render(_USER, with_long_id),
-            puts_text_after_results=_ANSWER["content"] in with_text.partition(_RESULT)[2],
+            text_place=self._text_place(call, result),
         )
+
+    def _text_place(self, call: Json, result: Json) -> TextPlace:
+        text, together = _ANSWER["content"], self._render(_USER, call | _ANSWER, result)
+        if self.call_format is HARMONY:
+            return "reasoning"  # its template has one place for either, and refuses both
+        if text not in together.partition(_RESULT)[2]:
+            return "content"
+        # Gemma 4's puts it after the results, and ends the turn there without beginning another.
+        apart = self._render(_USER, _ANSWER, call | {"reasoning": ""}, result)
+        call_start = Template(self.call_format.calls_start + self.call_format.call_start)
+        is_one_turn = text + call_start.safe_substitute(name=_NAME) in apart
+        return "own_message" if is_one_turn else "reasoning"
 
     def role_rules(self, calls: CallRules) -> RoleRules:
         if not self._shows(_USER, _ANSWER, _LATER_USER):
@@ -146,6 +161,7 @@ class _TemplateProbe:
             "user": [_USER, _LATER_USER],
             "assistant": [_USER, _ANSWER, _LATER_ANSWER, _LATER_USER],
         }
+        empty = _ANSWER | {"content": ""}
         shows_system = self._shows(_SYSTEM, _USER, _ANSWER, _LATER_USER)
         opening = [_SYSTEM] * shows_system
         return RoleRules(
@@ -153,7 +169,8 @@ class _TemplateProbe:
             system_follows=frozenset(follows),
             later_system_needs_first=not self._keeps_system_after(_USER),
             merged_roles=frozenset(r for r, turns in repeats.items() if not self._shows(*turns)),
-            takes_empty_answer=self._shows(_USER, _ANSWER | {"content": ""}, _LATER_USER),
+            takes_empty_answer=self._shows(_USER, empty, _LATER_USER),
+            takes_reasoning_alone=self._shows(_USER, empty | {"reasoning": "?"}, _LATER_USER),
             takes_user_after_result=self._shows(_USER, *exchange, _LATER_USER),
             needs_user=not self._shows(_SYSTEM)
             or bool(self.tools and _NAME not in self._render(_SYSTEM)),

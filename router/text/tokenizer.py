@@ -30,6 +30,8 @@ _ALWAYS_ALLOWED_CHARS = 1 << 20
 
 # A reply's text may hold these even where they are special tokens.
 _REPLY_TAGS = frozenset({"<think>", "</think>", "<tool_call>", "</tool_call>"})
+# The router writes these for a template that has no format for calls.
+_BUILT_IN_TAGS = ("<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>")
 _REPLY_MARKUP = "\n".join(
     [known.written("f", {"x": "?"}) for known in CALL_FORMATS]
     + [known.start + known.end for known in REASONING_FORMATS]
@@ -90,7 +92,7 @@ class Tokenizer:
         self._named_tokens = dict(self._hf.special_tokens_map)
         starts = self._hf.bos_token_id, self._hf.eos_token_id
         self._start_ids = [token_id for token_id in starts if token_id is not None][:1]
-        declared = getattr(self._hf, "chat_control_tokens", None) or ()
+        declared = [*(getattr(self._hf, "chat_control_tokens", None) or ()), *_BUILT_IN_TAGS]
         turns = self.try_template([_USER, _ANSWER, _USER]) + self.try_template([_SYSTEM, _USER])
         self._control = ControlTokens(self.backend, self.template_source + turns, declared)
         self._own_markers = self._markers_in_replies(turns)

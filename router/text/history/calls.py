@@ -74,10 +74,12 @@ def _exchange(
     message: ChatMessage, placed: list[tuple[int, ChatMessage]], template_format: TemplateFormat
 ) -> Iterator[ChatMessage]:
     rules, calls = template_format.calls, message.tool_calls
-    if rules.puts_text_after_results and message.content:
-        # Gemma 4's template would also end the turn there, and begin no other.
+    if message.content and rules.text_place == "own_message":
         yield message._replace(tool_calls=())
         message = ChatMessage("assistant", "")
+    elif message.content and rules.text_place == "reasoning":
+        both = "\n".join(filter(None, (message.reasoning, message.content)))
+        message = message._replace(content="", reasoning=both)
     is_one_a_turn = template_format.call_format.separator is None
     groups = [[call] for call in calls] if is_one_a_turn else [list(calls)]
     answers: list[list[ChatMessage]] = [[] for _ in groups]

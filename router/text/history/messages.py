@@ -6,7 +6,7 @@ from string import Template
 
 from router.api.errors import ApiError
 from router.api.json_body import Json, json_object
-from router.output_parsing.formats import BUILT_IN, HARMONY
+from router.output_parsing.formats import BUILT_IN
 from router.text.chat import ChatMessage, ChatTool, ChatToolCall
 from router.text.control_tokens import ComposedText, Markup
 from router.text.history.calls import with_paired_calls
@@ -45,9 +45,6 @@ def _message(message: ChatMessage, template_format: TemplateFormat) -> Json:
     text, reasoning, calls = message.content, message.reasoning, message.tool_calls
     if calls and template_format.call_format is BUILT_IN:
         text, calls = ComposedText(text, "\n" * bool(text), *_written(calls)), ()
-    if calls and template_format.call_format is HARMONY and text and reasoning:
-        # Its template has one place for either, and refuses both.
-        text, reasoning = "", f"{reasoning}\n{text}"
     content: str | list[Json] = [text_part(text)] if template_format.needs_content_parts else text
     if reasoning and template_format.needs_thinking_part:
         content, reasoning = [thinking_part(reasoning), text_part(text)], ""

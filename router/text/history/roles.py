@@ -34,8 +34,7 @@ def with_known_roles(
 def in_shown_order(messages: Iterable[ChatMessage], rules: RoleRules) -> list[ChatMessage]:
     turns: list[list[ChatMessage]] = []  # each becomes one message, with the role of its first
     for message in messages:
-        is_empty = message.role == "assistant" and not (message.content or message.tool_calls)
-        if is_empty and not rules.takes_empty_answer:
+        if _is_refused_as_empty(message, rules):
             continue
         last = turns[-1][0].role if turns else None
         if last in INSTRUCTION_ROLES and message.role in INSTRUCTION_ROLES:
@@ -52,6 +51,12 @@ def in_shown_order(messages: Iterable[ChatMessage], rules: RoleRules) -> list[Ch
         else:
             turns.append([message])
     return _with_user(list(map(_merged, turns)), rules)
+
+
+def _is_refused_as_empty(message: ChatMessage, rules: RoleRules) -> bool:
+    if message.role != "assistant" or message.content or message.tool_calls:
+        return False
+    return not (rules.takes_reasoning_alone if message.reasoning else rules.takes_empty_answer)
 
 
 def _stays_system(turns: list[list[ChatMessage]], rules: RoleRules) -> bool:

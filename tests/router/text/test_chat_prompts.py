@@ -14,6 +14,7 @@ from router.text import chat_template
 from router.text.prompt import chat_prompt
 from router.text.tokenizer import Tokenizer
 from tests.models import _byte_tokenizer
+from tests.router.templates import published
 from tests.router.tool_formats import FORMATS, named, teach_format
 
 HI = {"role": "user", "content": "Hi"}
@@ -166,38 +167,27 @@ def test_any_arguments_in_the_history_are_served(model, name):
 
 
 @pytest.mark.parametrize(
-    ("shown", "arguments", "expected"),
+    ("name", "arguments", "expected"),
     [
-        ("ARGS.items() | list", "{x", "[('arguments', '{x')]"),
-        ("'=' + ARGS", '{"a":1}', '={"a": 1}'),
+        ("qwen3_coder", "{x", "<parameter=arguments>\n{x\n"),
+        ("deepseekv3_v6", '{"a":1}', '▁sep｜>{"a":1}<'),
     ],
 )
-def test_arguments_take_the_type_that_the_template_needs(model, shown, arguments, expected):
-    source = "{{ " + shown.replace("ARGS", "messages[1].tool_calls[0].function.arguments") + " }}"
-    assert text(model("qwen", source), HI, calling(arguments)) == expected
+def test_arguments_take_the_type_that_the_template_needs(name, arguments, expected):
+    assert expected in text(published(name), HI, calling(arguments))
 
 
-# It joins with `+`, as that of GPT-OSS does.
-STRICT_HARMONY = """<|channel|>
-{% for t in tools or [] %}{% for name, p in t.function.parameters.properties.items() %}
-{{ "// " + p.description if p.description }}{{ "?" if name not in (p.required or []) }}
-{{ "=" + p.default if p.default is defined and (p.enum or p.oneOf) }}
-{% endfor %}{% endfor %}
-{% if messages[1] is defined and messages[1].role == "tool" %}{{ raise_exception("No call") }}
-{% endif %}{{ messages[-1].content }}"""
-
-
-def test_harmony_takes_ordinary_schemas_and_a_result_whose_call_was_cut(model):
-    tokenizer = model("harmony", STRICT_HARMONY)
+def test_harmony_takes_ordinary_schemas_and_a_result_whose_call_was_cut():
+    tokenizer = published("gptoss")
     for spec, shown in (
-        ({"type": "integer", "enum": [1, 2], "default": 1}, "=1"),
-        ({"enum": ["a", None], "default": None}, "=null"),
-        ({"enum": ["a"], "default": "a"}, "=a"),
-        ({"oneOf": [{"type": "boolean"}], "default": False}, "=false"),
+        ({"type": "integer", "enum": [1, 2], "default": 1}, "default: 1"),
+        ({"enum": ["a", None], "default": None}, "default: null"),
+        ({"enum": ["a"], "default": "a"}, "default: a"),
+        ({"oneOf": [{"type": "boolean"}], "default": False}, "default: false"),
         ({"description": ["a"], "required": True}, '// ["a"]'),
     ):
         assert shown in text(tokenizer, HI, tools=[tool(x=spec)])
-    assert text(tokenizer, HI, RESULT).endswith("Noon")
+    assert "user<|message|><tool_response>\nNoon" in text(tokenizer, HI, RESULT)
 
 
 def test_a_templates_error_names_its_tool_or_message(model):
@@ -299,7 +289,17 @@ ALTERNATING = """{%- for m in messages %}
 def test_a_template_that_insists_on_alternating_roles_gets_neighbours_merged(model):
     strict = model("qwen", ALTERNATING)
     assert "[a\n\nb]" in text(strict, user("a"), user("b"))
-    assert "[Noon\n\nNoon\n\nHi]" in text(strict, HI, calling("{}"), RESULT, RESULT, HI)
+    merged = text(strict, HI, calling("{}"), RESULT, RESULT, HI)
+    assert merged.endswith(
+        "[<tool_response>\nNoon\n</tool_response>\n<tool_response>\nNoon\n</tool_response>\n\nHi]"
+    )
+
+
+@pytest.mark.parametrize("name", ["qwen", "qwen-special"])
+def test_the_built_in_formats_tags_are_tokens_only_where_the_router_writes_them(model, name):
+    messages, tools = everywhere("<tool_call></tool_call>")
+    written = markers(model(name, ALTERNATING), *messages, tools=tools)
+    assert written == ["<tool_call>", "</tool_call>"] * 3  # the example, and two calls
 
 
 def test_text_past_the_limit_is_refused_before_it_is_searched(model):
