@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 Bits = npt.NDArray[np.uint8]  # one for each token, the lowest first
 
+UNENFORCEABLE = "The constraint cannot be enforced"
+
 # A tokenizer may know a few more tokens than its model, and llguidance wants room for them.
 _SPARE_TOKENS = 1024
 _MOST_CAUSE_CHARS = 500
@@ -89,9 +91,7 @@ class Grammar:
         self._overtime_s = max(0, self._overtime_s + time.thread_time() - began_s - _MASK_S)
         if self._overtime_s > _MASK_RESERVE_S:
             limit = f"{1000 * _MASK_S:.0f} ms a token"
-            raise RequestRejected(
-                f"The schema cannot be enforced: it keeps taking more than {limit}"
-            )
+            raise RequestRejected(f"{UNENFORCEABLE}: it keeps taking more than {limit}")
 
     def _take_mask(self, mask: Bits) -> None:
         self._check()
@@ -102,9 +102,7 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise RequestRejected(
-                f"The schema cannot be enforced: {_cause_of(self._matcher.get_error())}"
-            )
+            raise RequestRejected(f"{UNENFORCEABLE}: {_cause_of(self._matcher.get_error())}")
 
 
 def _cause_of(error: str) -> str:

@@ -24,6 +24,8 @@ class OutputDelta:
     tokens: list[pb.Token] = field(default_factory=list)
     # For each of those, the characters of the whole choice that were complete before it.
     text_offsets: list[int] = field(default_factory=list)
+    # For `prompt_logprobs`, in the first delta. The first token has no logprob.
+    scored_prompt: Sequence[pb.Token] = ()
     finish_reason: str | None = None  # "stop", "length" or "tool_calls"
     stop_string: str | None = None  # the one that ended it
 
@@ -43,13 +45,17 @@ class OutputProcessor:
         self.stream = stream
         self.prompt: Prompt = request.prompts[index // request.params.n]
         self.output_tokens = 0
-        self._is_unwanted = request.params.max_tokens == 0
-        self._min_tokens = request.params.min_tokens
+        params = request.params
+        self._is_unwanted = params.max_tokens == 0
+        self._min_tokens = params.min_tokens
         self._stops_at_first_call = request.stops_at_first_call
-        self._with_logprobs = request.params.top_logprobs is not None
-        self._stop_token_ids = frozenset(self.prompt.submit.stop_token_ids)
-        self._parser = request.new_parser(ParserOptions(streams_calls=request.params.stream))
-        self._stops = StopFilter(request.params.stop)
+        self._with_logprobs = params.top_logprobs is not None
+        self._with_prompt_logprobs = params.prompt_logprobs is not None
+        self._hidden_ids = frozenset(
+            () if params.includes_stop else self.prompt.submit.stop_token_ids
+        )
+        self._parser = request.new_parser(ParserOptions(params.stream, params.skip_special_tokens))
+        self._stops = StopFilter(params.stop, params.includes_stop)
         self._text_chars = 0
         self._has_called = False
 
@@ -60,6 +66,8 @@ class OutputProcessor:
     def begin(self, scored: Sequence[pb.Token]) -> OutputDelta:
         """`scored` is of the prompt's tokens but the first, which has no logprob."""
         delta = OutputDelta(self.index, is_first=True)
+        if self._with_prompt_logprobs:
+            delta.scored_prompt = [pb.Token(id=self.prompt.submit.prompt[0]), *scored]
         if echo := self.prompt.echo:
             _add_text(delta, echo.text)
             self._text_chars = len(echo.text)
@@ -80,7 +88,7 @@ class OutputProcessor:
             if logprobs:
                 delta.tokens.append(logprobs[place])
                 delta.text_offsets.append(self._text_chars)
-            if token_id in self._stop_token_ids:
+            if token_id in self._hidden_ids:
                 continue
             if self._append(delta, self._parser.add(token_id)):
                 self._finish(delta, "stop")
@@ -94,6 +102,8 @@ class OutputProcessor:
         stops = self._stops
         for segment in segments:
             if segment.kind != "text":
+                if segment.kind == "call" and self._has_called and self._stops_at_first_call:
+                    return True  # the first was malformed, and so had no end
                 _add_text(delta, stops.release())
                 delta.segments.append(segment)
                 self._has_called |= segment.kind == "call"

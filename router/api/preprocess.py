@@ -11,8 +11,9 @@ from typing import NamedTuple
 from router.api.errors import ApiError, check_ids
 from router.api.limits import RequestLimits, fit
 from router.api.request import GenerationParams, GenerationRequest, TextPrompts
+from router.api.truncation import Truncator
 from router.http.auth import Caller
-from router.json_schema.rules import MAX_GRAMMAR_CHARS, whole_grammar
+from router.json_schema.rules import MAX_GRAMMAR_CHARS, OutputConstraint, whole_grammar
 from router.output_parsing.parser import PlainParser
 from router.output_parsing.plan import NewParser, OutputPlan, plan_output
 from router.text.chat import Chat
@@ -20,11 +21,12 @@ from router.text.detokenizer import Detokenizer
 from router.text.prompt import chat_prompt
 from router.text.tokenizer import Tokenizer
 from wire import relay_pb2 as pb
+from wire.grammars import COSTLY
 from wire.keys import PageKey, page_keys, root_key
 
 # Of all a request's prompts, each counted once for each of its choices.
 MAX_REQUEST_TOKENS = 1 << 24
-# Of its echoed tokens and their alternatives.
+# Of its prompts' tokens and their alternatives.
 MAX_ECHOED_LOGPROBS = 1 << 20
 # Over all choices. The router keeps every token until the end, and logprobs unless it streams them.
 MAX_OUTPUT_TOKENS = 1 << 24
@@ -68,7 +70,7 @@ def tokenize_request(
     choices = params.n * (1 if isinstance(source, Chat) else len(source.prompts))
     prompts: list[Prompt] = []
     total_tokens = 0
-    for token_ids, plan in _render(source, tokenizer, limits.max_model_len):
+    for token_ids, given, plan in _render(source, params, tokenizer, limits):
         total_tokens += params.n * len(token_ids)
         _check_prompt(token_ids, plan, params, total_tokens, limits.vocab_size)
         submit = pb.Submit(
@@ -76,8 +78,8 @@ def tokenize_request(
             log_id=caller.log_id,
             cache_salt=caller.salt(params.cache_salt),
             sampling=_sampling(params, limits.vocab_size),
-            steering=_logits_options(params, plan.grammar),
-            scores_prompt=params.echo and params.top_logprobs is not None,
+            steering=_logits_options(params, _with_trial(plan.grammar, source.output_constraint)),
+            scores_prompt=params.scores_echo or params.prompt_logprobs is not None,
             # A stop string or a tool call may end the answer here, unknown to the worker.
             unhurried=not (params.stream or params.stop or plan.may_call),
             max_tokens=_within_reply(params, choices, fit(params, len(token_ids), limits)),
@@ -86,7 +88,7 @@ def tokenize_request(
         )
         root, echo = root_key(limits.chain_seed, submit.cache_salt), None
         if params.echo and isinstance(source, TextPrompts):
-            echo = _echo(source, len(prompts), params, tokenizer)
+            echo = _echo(given, source.add_special_tokens, params, tokenizer)
         prompts.append(Prompt(submit, page_keys(root, token_ids, limits.page_size), echo))
     return TokenizedRequest(
         id=uuid.uuid4().hex,
@@ -100,20 +102,53 @@ def tokenize_request(
 
 
 def _render(
-    source: Chat | TextPrompts, tokenizer: Tokenizer, room_tokens: int
-) -> Iterator[tuple[list[int], OutputPlan]]:
-    """One prompt at a time, so that a refusal comes early."""
+    source: Chat | TextPrompts,
+    params: GenerationParams,
+    tokenizer: Tokenizer,
+    limits: RequestLimits,
+) -> Iterator[tuple[list[int], str | list[int], OutputPlan]]:
+    """Each prompt's tokens and what to echo. One at a time, so that a refusal comes early."""
+    room_tokens, truncator = limits.max_model_len, None
+    if params.truncation:
+        output_tokens = (
+            params.default_max_tokens if params.max_tokens is None else params.max_tokens
+        )
+        truncator = Truncator.of(params.truncation, output_tokens or 1, tokenizer, limits)
     if isinstance(source, Chat):
-        token_ids = chat_prompt(source, tokenizer, room_tokens)
-        yield token_ids, plan_output(source, token_ids, tokenizer)
+        ids = truncator.chat(source) if truncator else chat_prompt(source, tokenizer, room_tokens)
+        yield ids, ids, _chat_plan(source, ids, params, tokenizer)
         return
     plan = OutputPlan(partial(PlainParser, tokenizer, continues_text=True))
     if constraint := source.output_constraint:
         plan = plan._replace(grammar=whole_grammar(constraint), grammar_param=constraint.param)
-    for prompt in source.prompts:
-        if isinstance(prompt, str):
-            prompt = tokenizer.encode_text(prompt, room_tokens, source.add_special_tokens)
-        yield prompt, plan
+    for given in source.prompts:
+        if truncator:
+            given = truncator.prompt(given, source.add_special_tokens)
+        if isinstance(given, str):
+            yield tokenizer.encode_text(given, room_tokens, source.add_special_tokens), given, plan
+        else:
+            yield given, given, plan
+
+
+def _chat_plan(
+    chat: Chat, token_ids: list[int], params: GenerationParams, tokenizer: Tokenizer
+) -> OutputPlan:
+    plan = plan_output(chat, token_ids, tokenizer)
+    if params.separates_reasoning:
+        return plan
+    if plan.may_call:
+        message = "separate_reasoning cannot be false while a tool may be called; leave it out."
+        raise ApiError(400, message, "separate_reasoning", "unsupported_parameter")
+    new_parser = partial(PlainParser, tokenizer, continues_text=chat.continue_final_message)
+    return plan._replace(new_parser=new_parser)
+
+
+def _with_trial(grammar: str, constraint: OutputConstraint | None) -> str:
+    """Nothing bounds the cost of a grammar that a client wrote."""
+    is_nested = (
+        constraint and isinstance(constraint.rule, str) and constraint.rule.startswith("%lark")
+    )
+    return grammar.removesuffix(COSTLY) + COSTLY if grammar and is_nested else grammar
 
 
 def _check_prompt(
@@ -128,22 +163,25 @@ def _check_prompt(
     check_ids(token_ids, vocab_size, params.prompt_param)
     if len(plan.grammar) > MAX_GRAMMAR_CHARS:
         param = plan.grammar_param
-        message = f"{param}: Schemas may have {MAX_GRAMMAR_CHARS} characters in all."
+        message = f"{param}: The grammar for this request has over {MAX_GRAMMAR_CHARS} characters."
         raise ApiError(400, message, param)
     if total_tokens > MAX_REQUEST_TOKENS:
         message = f"The prompts' tokens, times n, exceed the limit of {MAX_REQUEST_TOKENS}."
         raise ApiError(400, message, params.prompt_param)
-    top_logprobs = params.top_logprobs if params.echo else None
-    if top_logprobs is not None and total_tokens * (1 + top_logprobs) > MAX_ECHOED_LOGPROBS:
-        message = f"echo would give over {MAX_ECHOED_LOGPROBS} logprobs; ask for fewer at a time."
-        raise ApiError(400, message, "echo")
+    scorings = params.scores_echo + (params.prompt_logprobs is not None)
+    if scorings * total_tokens * (1 + (params.computed_logprobs or 0)) > MAX_ECHOED_LOGPROBS:
+        param = "echo" if params.prompt_logprobs is None else "prompt_logprobs"
+        message = (
+            f"{param} would give over {MAX_ECHOED_LOGPROBS} logprobs; ask for fewer at a time."
+        )
+        raise ApiError(400, message, param)
 
 
 def _within_reply(params: GenerationParams, choices: int, max_tokens: int) -> int:
     """A choice that states no length gets its share of the reply."""
     share, limit = MAX_OUTPUT_TOKENS // choices, f"A reply holds {MAX_OUTPUT_TOKENS} tokens"
-    if params.top_logprobs is not None and not params.stream:
-        share = MAX_UNSTREAMED_LOGPROBS // (choices * (1 + params.top_logprobs))
+    if params.computed_logprobs is not None and not params.stream:
+        share = MAX_UNSTREAMED_LOGPROBS // (choices * (1 + params.computed_logprobs))
         limit = f"An unstreamed reply holds {MAX_UNSTREAMED_LOGPROBS} logprobs with alternatives"
     asked = {params.max_tokens_param: params.max_tokens, "min_tokens": params.min_tokens}
     for param, tokens in asked.items():
@@ -152,13 +190,15 @@ def _within_reply(params: GenerationParams, choices: int, max_tokens: int) -> in
     return min(max_tokens, share)
 
 
-def _echo(source: TextPrompts, index: int, params: GenerationParams, tokenizer: Tokenizer) -> Echo:
-    given = source.prompts[index]
+def _echo(
+    given: str | list[int], add_special_tokens: bool, params: GenerationParams, tokenizer: Tokenizer
+) -> Echo:
     if isinstance(given, str):
         if params.top_logprobs is None:
             return Echo(given, [])
-        return Echo(given, tokenizer.token_offsets(given, source.add_special_tokens))
-    detokenizer = Detokenizer(tokenizer, continues_text=False)
+        return Echo(given, tokenizer.token_offsets(given, add_special_tokens))
+    spelled_ids = () if params.skip_special_tokens else tokenizer.special_token_ids
+    detokenizer = Detokenizer(tokenizer, continues_text=False, spelled_ids=spelled_ids)
     texts = list(map(detokenizer.add, given))
     offsets = list(accumulate(map(len, texts[:-1]), initial=0))
     return Echo("".join(texts) + detokenizer.rest(), offsets)
@@ -171,7 +211,7 @@ def _sampling(params: GenerationParams, vocab_size: int) -> pb.Sampling:
         top_p=params.top_p,
         min_p=params.min_p,
         seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,
-        top_logprobs=params.top_logprobs,
+        top_logprobs=params.computed_logprobs,
     )
 
 

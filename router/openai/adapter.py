@@ -20,8 +20,13 @@ class OpenAIAdapter(NamedTuple):
         self, raw: bytearray, room_tokens: int, defaults: Mapping[str, Any]
     ) -> tuple[GenerationRequest, NewSerializer]:
         body = parse_body(self.schema, raw, room_tokens, defaults)
-        include_usage = body.stream_options.include_usage
-        options = ReplyOptions(include_usage, body.return_token_ids, body.wants_function_call)
+        options = ReplyOptions(
+            body.stream_options.include_usage,
+            body.return_token_ids,
+            body.return_tokens_as_token_ids,
+            body.wants_function_call,
+            body.hides_reasoning,
+        )
         return body.to_request(), partial(self.serializer, options)
 
     def error_body(self, error: ApiError) -> Json:

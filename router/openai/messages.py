@@ -1,21 +1,50 @@
 """The fields of a chat request that make up its prompt, and their conversion to a `Chat`."""
 
 import json
+import re
 from collections import Counter
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, ModelWrapValidatorHandler, field_validator, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ModelWrapValidatorHandler,
+    field_validator,
+    model_validator,
+)
 
 from router.api.errors import ApiError
 from router.api.fields import JsonObject, validated
-from router.openai.formats import ResponseFormat
-from router.text.chat import Chat, ChatMessage, ChatRole, ChatTool, ChatToolCall, ReasoningEffort
+from router.openai.reasoning import ReasoningFields
+from router.openai.structured_outputs import ConstraintFields
+from router.openai.tool_media import MEDIA_KINDS, with_notes_for_media
+from router.openai.unsupported import unsupported
+from router.text.chat import Chat, ChatMessage, ChatRole, ChatTool, ChatToolCall
 
 MAX_TOOLS = 512
 MAX_MESSAGES = 16_384
 MAX_CONTENT_PARTS = 16_384  # in all messages together
 
 _Mode = Literal["none", "auto", "required"]
+# The types of tools that a provider would run itself. Most have a date or a stage as a suffix.
+_HOSTED_TOOL = (
+    "^(web_search|web_fetch|file_search|tool_search|google_search|browser_search|x_search"
+    "|url_context|retrieval|code_interpreter|code_execution|image_generation|mcp"
+    "|builtin_function|openrouter:)"
+)
+
+
+class HostedTool(JsonObject):
+    """It is left out of the prompt."""
+
+    type: str = Field(pattern=_HOSTED_TOOL)
+
+
+def _none_if_hosted(tool: object) -> object:
+    if not isinstance(tool, dict):
+        raise ValueError("Input should be an object")
+    kind = tool.get("type")
+    return None if isinstance(kind, str) and re.match(_HOSTED_TOOL, kind) else tool
 
 
 class FunctionName(JsonObject):
@@ -49,9 +78,9 @@ class Tool(JsonObject):
         tool._as_written = data
         return tool
 
-    def converted(self) -> ChatTool:
-        own = self.function
-        return ChatTool(own.name, own.description, own.parameters, own.strict, self._as_written)
+    def converted(self, param: str = "") -> ChatTool:
+        own, as_written = self.function, self._as_written
+        return ChatTool(own.name, own.description, own.parameters, own.strict, as_written, param)
 
 
 class ToolName(JsonObject):
@@ -59,9 +88,13 @@ class ToolName(JsonObject):
     function: FunctionName
 
 
+_OfferedTool = Annotated[Tool | None, BeforeValidator(_none_if_hosted, Tool | HostedTool)]
+_AllowedTool = Annotated[ToolName | None, BeforeValidator(_none_if_hosted, ToolName | HostedTool)]
+
+
 class AllowedTools(JsonObject):
     mode: Literal["auto", "required"]
-    tools: list[ToolName] = Field(max_length=MAX_TOOLS, fail_fast=True)
+    tools: list[_AllowedTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
 class ToolChoice(JsonObject):
@@ -89,7 +122,7 @@ class ToolChoice(JsonObject):
         if self.function:
             return [self.function.name]
         if self.allowed_tools:
-            return [tool.function.name for tool in self.allowed_tools.tools]
+            return [tool.function.name for tool in self.allowed_tools.tools if tool]
         return None
 
 
@@ -110,6 +143,15 @@ class TextPart(JsonObject):
         if getattr(self, self.type) is None:
             raise ValueError(f"The type {self.type} needs the field {self.type}")
         return self
+
+
+class MediaPart(JsonObject):
+    """Only in a tool's result, where a note takes its place."""
+
+    type: str = Field(json_schema_extra={"enum": [*MEDIA_KINDS]})
+
+
+_GivenContent = str | list[TextPart | MediaPart]
 
 
 class CalledFunction(JsonObject):
@@ -161,7 +203,7 @@ class Message(JsonObject):
     reasoning_content: str = ""
     function_call: CalledFunction | None = None
 
-    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart])
+    @field_validator("content", mode="before", json_schema_input_type=_GivenContent)
     @classmethod
     def _as_parts(cls, content: object) -> object:
         if not isinstance(content, str | list):
@@ -185,18 +227,26 @@ class Message(JsonObject):
         return ChatMessage(self.role, text, reasoning, self.name, self.tool_call_id, calls)
 
 
-class Conversation(JsonObject):
+class Conversation(ConstraintFields, ReasoningFields):
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     chat_template_kwargs: dict[str, Any] = Field({})
-    response_format: ResponseFormat = ResponseFormat(type="text")
-    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    tools: list[_OfferedTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = ToolChoice(type="auto")
     parallel_tool_calls: bool = True
-    reasoning_effort: ReasoningEffort | None = None
     # The older forms of `tools` and `tool_choice`.
     functions: list[dict[str, Any]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     function_call: Literal["none", "auto"] | FunctionName | None = None
     _wants_function_call: bool = False
+
+    @model_validator(mode="after")
+    def _ends_one_way(self) -> Self:
+        is_stated = "add_generation_prompt" in self.model_fields_set
+        if self.continue_final_message and self.add_generation_prompt and is_stated:
+            message = "continue_final_message and add_generation_prompt cannot both be true."
+            raise ApiError(400, message, "continue_final_message")
+        return self
 
     @model_validator(mode="after")
     def _functions_as_tools(self) -> Self:
@@ -221,17 +271,22 @@ class Conversation(JsonObject):
 
     @field_validator("messages", mode="before")
     @classmethod
-    def _bound_parts(cls, messages: object) -> object:
-        if isinstance(messages, list):
-            contents = (message.get("content") for message in messages if isinstance(message, dict))
-            if sum(len(parts) for parts in contents if isinstance(parts, list)) > MAX_CONTENT_PARTS:
-                raise ValueError(f"There should be at most {MAX_CONTENT_PARTS} content parts")
-        return messages
+    def _as_text_messages(cls, messages: object) -> object:
+        if not isinstance(messages, list) or len(messages) > MAX_MESSAGES:
+            return messages
+        objects = {at: message for at, message in enumerate(messages) if isinstance(message, dict)}
+        contents = (message.get("content") for message in objects.values())
+        if sum(len(parts) for parts in contents if isinstance(parts, list)) > MAX_CONTENT_PARTS:
+            raise ValueError(f"There should be at most {MAX_CONTENT_PARTS} content parts")
+        for at, message in objects.items():
+            if message.get("tools"):  # SGLang offers these to the model too
+                raise unsupported(f"messages[{at}].tools")
+        return with_notes_for_media(messages)
 
     @field_validator("tools")
     @classmethod
-    def _distinct(cls, tools: list[Tool]) -> list[Tool]:
-        for name, count in Counter(tool.function.name for tool in tools).items():
+    def _distinct(cls, tools: list[Tool | None]) -> list[Tool | None]:
+        for name, count in Counter(tool.function.name for tool in tools if tool).items():
             if count > 1:
                 raise ValueError(f"{count} tools are named {name!r}")
         return tools
@@ -242,13 +297,21 @@ class Conversation(JsonObject):
         return {"type": choice} if isinstance(choice, str) else choice
 
     def to_chat(self) -> Chat:
-        return Chat(
+        chat = Chat(
             messages=[message.converted() for message in self.messages],
-            tools=[tool.converted() for tool in self.tools],
+            tools=[tool.converted(f"tools[{at}]") for at, tool in enumerate(self.tools) if tool],
             tool_mode=self.tool_choice.mode,
             tool_names=self.tool_choice.names,
             parallel_tool_calls=self.parallel_tool_calls,
-            output_constraint=self.response_format.constraint,
-            reasoning_effort=self.reasoning_effort,
+            output_constraint=self.output_constraint(),
+            reasoning_effort=self.effort,
             template_kwargs=self.chat_template_kwargs,
+            thinking_budget_tokens=self.budget_tokens,
+            add_generation_prompt=self.add_generation_prompt and not self.continue_final_message,
+            continue_final_message=self.continue_final_message,
         )
+        # OpenAI lets a forced call override response_format, but vLLM and SGLang refuse theirs.
+        param = chat.output_constraint.param if chat.output_constraint else None
+        if chat.must_call and param not in (None, "response_format"):
+            raise ApiError(400, f"{param} conflicts with a tool_choice that forces a call.", param)
+        return chat

@@ -31,11 +31,16 @@ class PromptDetails(_Closed):
     cached_tokens: int
 
 
+class CompletionDetails(_Closed):
+    reasoning_tokens: int
+
+
 class Usage(_Closed):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
     prompt_tokens_details: PromptDetails
+    completion_tokens_details: NotRequired[CompletionDetails]  # in a chat
 
 
 class Served(_Closed):
@@ -65,6 +70,16 @@ class _Choice(_Closed):
     token_ids: NotRequired[list[int]]
 
 
+class RankedLogprob(_Closed):
+    logprob: float
+    rank: int | None
+    decoded_token: str
+
+
+# For each token of the prompt but the first: it and its alternatives, by token id.
+_PromptLogprobs = list[dict[str, RankedLogprob] | None]
+
+
 class CompletionLogprobs(_Closed):
     tokens: list[str]
     token_logprobs: list[float | None]
@@ -75,6 +90,7 @@ class CompletionLogprobs(_Closed):
 class CompletionChoice(_Choice):
     text: str
     logprobs: CompletionLogprobs | None
+    prompt_logprobs: NotRequired[_PromptLogprobs]
 
 
 class Completion(_Head):
@@ -104,19 +120,40 @@ class ReplyFunction(_Closed):
 
 
 class ReplyToolCall(_Closed):
-    index: NotRequired[int]
     id: str
     type: Literal["function"]
     function: ReplyFunction
 
 
-class ReplyMessage(_Closed):
+class _Said(_Closed):
     role: NotRequired[Literal["assistant"]]
     content: str | None
     reasoning: NotRequired[str]
     reasoning_content: NotRequired[str]
+
+
+class ReplyMessage(_Said):
     tool_calls: NotRequired[list[ReplyToolCall]]
     function_call: NotRequired[ReplyFunction]  # in their place, where `functions` were given
+
+
+class FunctionDelta(_Closed):
+    name: NotRequired[str]
+    arguments: str
+
+
+class ToolCallDelta(_Closed):
+    """A call's first has its id, type and name. The others have only more of its arguments."""
+
+    index: int
+    id: NotRequired[str]
+    type: NotRequired[Literal["function"]]
+    function: FunctionDelta
+
+
+class MessageDelta(_Said):
+    tool_calls: NotRequired[list[ToolCallDelta]]
+    function_call: NotRequired[FunctionDelta]
 
 
 class ChatChoice(_Choice):
@@ -127,10 +164,11 @@ class ChatChoice(_Choice):
 class ChatCompletion(_Head):
     object: Literal["chat.completion"]
     choices: list[ChatChoice]
+    prompt_logprobs: NotRequired[_PromptLogprobs]
 
 
 class ChatChunkChoice(_Choice):
-    delta: ReplyMessage
+    delta: MessageDelta
     logprobs: ChatLogprobs | None
 
 

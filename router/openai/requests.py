@@ -10,9 +10,12 @@ from router.api.defaults import Probability, RepetitionPenalty, Temperature, Top
 from router.api.errors import ApiError
 from router.api.fields import JsonObject, validated
 from router.api.json_body import json_object
-from router.api.request import GenerationParams, GenerationRequest, TextPrompts
-from router.openai.formats import ResponseFormat
+from router.api.request import GenerationParams, GenerationRequest, TextPrompts, Truncation
 from router.openai.messages import Conversation
+from router.openai.reasoning import names_budget_processor
+from router.openai.structured_outputs import ConstraintFields
+from router.openai.unsupported import CHAT_ONLY_OPTIONS, is_same, refuse_unsupported, unsupported
+from router.openai.unsupported import UNSUPPORTED_OPTIONS as UNSUPPORTED_OPTIONS
 
 MAX_CHOICES_EACH = 128
 MAX_CHOICES = 512  # of all a request's prompts
@@ -23,38 +26,6 @@ MAX_STOP_TOKEN_IDS = 1024
 MAX_SALT_CHARS = 1024
 MAX_TOP_LOGPROBS = 20
 DEFAULT_COMPLETION_TOKENS = 16  # a chat's default is all that fits
-
-# Options of OpenAI's and vLLM's that would change the answer, with the values that do not.
-UNSUPPORTED_OPTIONS: dict[str, tuple[object, ...]] = {
-    "best_of": (1,),
-    "use_beam_search": (False,),
-    "prompt_logprobs": (),
-    "suffix": ("",),
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
-    "allowed_token_ids": (),
-    "bad_words": ([],),
-    "modalities": (["text"], []),
-    "audio": (),
-    "moderation": (),
-    "web_search_options": (),
-    "chat_template": (),
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
-    "truncate_prompt_tokens": (),
-    "include_stop_str_in_output": (False,),
-    "skip_special_tokens": (True,),
-}
-_CHAT_ONLY: dict[str, tuple[object, ...]] = {
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
-    "functions": ([],),
-    "function_call": ("none", "auto"),
-    "reasoning_effort": ("none",),
-}
 
 # `fail_fast` keeps a list of a million wrong items from making a million errors.
 _TokenIds = Annotated[list[int], Field(fail_fast=True)]
@@ -76,7 +47,25 @@ class StreamOptions(JsonObject):
     include_usage: bool = False
 
 
-class Body(JsonObject):
+class TruncationFields(JsonObject):
+    truncate_prompt_tokens: int | None = Field(None, ge=-1, json_schema_extra={"not": {"const": 0}})
+    truncation_side: Literal["left", "right"] = "left"
+
+    @field_validator("truncate_prompt_tokens")
+    @classmethod
+    def _keeps_some(cls, tokens: int) -> int:
+        if tokens == 0:
+            raise ValueError("Input should be at least 1, or -1 for as many as fit")
+        return tokens
+
+    @property
+    def truncation(self) -> Truncation | None:
+        if (tokens := self.truncate_prompt_tokens) is None:
+            return None
+        return Truncation(None if tokens == -1 else tokens, self.truncation_side)
+
+
+class Body(ConstraintFields, TruncationFields):
     """What both endpoints take."""
 
     model: str | None = None
@@ -94,15 +83,22 @@ class Body(JsonObject):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: RepetitionPenalty = 1.0
     logit_bias: dict[int, _Bias] = Field({})
-    response_format: ResponseFormat = ResponseFormat(type="text")
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
     stop: _Stops = Field([])
     stop_token_ids: _TokenIds = Field([], max_length=MAX_STOP_TOKEN_IDS)
+    include_stop_str_in_output: bool = False
     ignore_eos: bool = False
+    skip_special_tokens: bool = True
+    spaces_between_special_tokens: bool = False
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     cache_salt: str = Field("", max_length=MAX_SALT_CHARS)
     priority: int = Field(0, ge=-(2**63), lt=2**63)
+    # SGLang's names for `min_tokens` and `include_stop_str_in_output`.
+    min_new_tokens: int = Field(0, ge=0, lt=2**31)
+    no_stop_trim: bool = False
 
     @field_validator("stop", mode="before", json_schema_input_type=_Stop | _Stops)
     @classmethod
@@ -133,6 +129,14 @@ class Body(JsonObject):
             )
         return self
 
+    @model_validator(mode="after")
+    def _options_go_together(self) -> Self:
+        if self.prompt_logprobs is not None and self.stream:
+            raise unsupported("prompt_logprobs", "in a stream")
+        if self.spaces_between_special_tokens and not self.skip_special_tokens:
+            raise unsupported("spaces_between_special_tokens")
+        return self
+
     @property
     def asked_tokens(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
@@ -146,9 +150,11 @@ class Body(JsonObject):
             stream=self.stream,
             echo=self.echo,
             top_logprobs=top_logprobs,
+            prompt_logprobs=self.prompt_logprobs,
+            truncation=self.truncation,
             max_tokens=self.asked_tokens,
             default_max_tokens=default_max_tokens,
-            min_tokens=self.min_tokens,
+            min_tokens=max(self.min_tokens, self.min_new_tokens),
             temperature=self.temperature,
             top_p=self.top_p,
             top_k=self.top_k,
@@ -160,7 +166,9 @@ class Body(JsonObject):
             logit_bias=self.logit_bias,
             stop=self.stop,
             stop_token_ids=self.stop_token_ids,
+            includes_stop=self.include_stop_str_in_output or self.no_stop_trim,
             ignore_eos=self.ignore_eos,
+            skip_special_tokens=self.skip_special_tokens,
             cache_salt=self.cache_salt,
             priority=self.priority,
             prompt_param=prompt_param,
@@ -170,6 +178,7 @@ class Body(JsonObject):
 
 class CompletionBody(Body):
     wants_function_call: ClassVar[bool] = False
+    hides_reasoning: ClassVar[bool] = False
 
     prompt: list[str | list[int]]
     add_special_tokens: bool = True
@@ -200,7 +209,7 @@ class CompletionBody(Body):
         return self
 
     def to_request(self) -> GenerationRequest:
-        texts = TextPrompts(self.prompt, self.add_special_tokens, self.response_format.constraint)
+        texts = TextPrompts(self.prompt, self.add_special_tokens, self.output_constraint())
         params = self._params("prompt", DEFAULT_COMPLETION_TOKENS, self.logprobs)
         return GenerationRequest(self.model, texts, params)
 
@@ -210,6 +219,7 @@ class ChatBody(Conversation, Body):
     top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
     add_special_tokens: Literal[False] = False  # the template writes its own
     echo: Literal[False] = False
+    separate_reasoning: bool = True
 
     @model_validator(mode="after")
     def _logprobs_are_on(self) -> Self:
@@ -217,8 +227,15 @@ class ChatBody(Conversation, Body):
             raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
         return self
 
+    @model_validator(mode="after")
+    def _can_hide_reasoning(self) -> Self:
+        if self.hides_reasoning and not self.separate_reasoning:
+            raise unsupported("separate_reasoning", "while reasoning is left out of the reply")
+        return self
+
     def to_request(self) -> GenerationRequest:
         params = self._params("messages", None, self.top_logprobs if self.logprobs else None)
+        params = params._replace(separates_reasoning=self.separate_reasoning)
         return GenerationRequest(self.model, self.to_chat(), params)
 
 
@@ -229,19 +246,14 @@ def parse_body(
     schema: type[AnyBody], raw: bytes | bytearray, room_tokens: int, defaults: Mapping[str, Any]
 ) -> AnyBody:
     data = json_object(raw, room_tokens)
-    unsupported = UNSUPPORTED_OPTIONS if schema is ChatBody else UNSUPPORTED_OPTIONS | _CHAT_ONLY
-    if _same(data.get("best_of"), data.get("n")):  # every candidate is returned
+    if is_same(data.get("best_of"), data.get("n")):  # every candidate is returned
         data.pop("best_of", None)
     if data.get("prompt", "") is None:
         data["prompt"] = ""
-    for name, neutral_values in unsupported.items():
-        if data.get(name) is not None and not any(_same(data[name], v) for v in neutral_values):
-            message = f"{name} is not supported; leave it out."
-            raise ApiError(400, message, name, "unsupported_parameter")
+    if schema is not ChatBody:
+        refuse_unsupported(data, CHAT_ONLY_OPTIONS, "outside a chat")
+    elif names_budget_processor(data):
+        del data["custom_logit_processor"]
+    refuse_unsupported(data, UNSUPPORTED_OPTIONS)
     data |= {name: value for name, value in defaults.items() if data.get(name) is None}
     return validated(schema, data)
-
-
-def _same(value: object, neutral: object) -> bool:
-    # To Python, True equals 1.
-    return value == neutral and isinstance(value, bool) == isinstance(neutral, bool)

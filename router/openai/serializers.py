@@ -5,8 +5,9 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, TypeVar
 
 from router.api.errors import ApiError
 from router.api.events import data_event, new_id
@@ -26,13 +27,17 @@ _SLICE_LOGPROBS = 512
 _THREAD = ThreadPoolExecutor(1, "serializer")
 _DONE = "data: [DONE]\n\n"
 
+_ResultT = TypeVar("_ResultT")
+
 
 class ReplyOptions(NamedTuple):
     """The fields of a body that change only how its reply is written."""
 
     include_usage: bool
     return_token_ids: bool
+    names_tokens_by_id: bool
     wants_function_call: bool
+    hides_reasoning: bool
 
 
 class OpenAISerializer(ABC):
@@ -45,11 +50,16 @@ class OpenAISerializer(ABC):
     def __init__(
         self, options: ReplyOptions, request: TokenizedRequest, model: str, tokenizer: Tokenizer
     ) -> None:
-        self._include_usage, self._with_token_ids, self._wants_function_call = options
+        self._include_usage = options.include_usage
+        self._with_token_ids = options.return_token_ids
+        self._names_tokens_by_id = options.names_tokens_by_id
+        self._wants_function_call = options.wants_function_call
+        self._hides_reasoning = options.hides_reasoning
         self._params = request.params
         self._stream = request.params.stream
         self._with_logprobs = request.params.top_logprobs is not None
         self._may_call = request.may_call
+        self._top_logprobs = request.params.top_logprobs or 0  # a token may come with more
         self._tokenizer = tokenizer
         head: Json = {
             "id": f"{self._id_prefix}-{request.id}",
@@ -64,6 +74,7 @@ class OpenAISerializer(ABC):
         self._around_text: dict[int, tuple[str, str]] = {}  # by choice
         self._begun_calls: Counter[int] = Counter()  # by choice
         self._finished: dict[int, str] = {}  # an unstreamed reply's choices, as JSON
+        self._after_choices: list[str] = []  # more of its members
 
     def opening_events(self, usage: TokenUsage) -> str:
         return ""
@@ -93,38 +104,69 @@ class OpenAISerializer(ABC):
     def closing_events(self, usage: TokenUsage) -> str:
         if not self._include_usage:
             return _DONE
-        return data_event(to_json(self._head | {"choices": []} | _usage_fields(usage))) + _DONE
+        last = self._head | {"choices": []} | self._usage_fields(usage)
+        return data_event(to_json(last)) + _DONE
 
     async def add_choice(self, choice: OutputDelta) -> None:
         self._finished[choice.index] = await self._choice_json(choice)
 
     def reply_parts(self, usage: TokenUsage) -> list[str]:
         choices = [part for _, text in sorted(self._finished.items()) for part in (",", text)]
-        return [self._before_choices, *choices[1:], f"],{to_json(_usage_fields(usage))[1:]}"]
+        end = to_json(self._usage_fields(usage))[1:]
+        return [self._before_choices, *choices[1:], "]", *self._after_choices, f",{end}"]
+
+    def _usage_fields(self, usage: TokenUsage) -> Json:
+        return {"usage": self._counts(usage), "kvrelay": usage.summary()}
+
+    def _counts(self, usage: TokenUsage) -> Json:
+        prompt_tokens, output_tokens = usage.prompt_tokens, usage.output_tokens
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": output_tokens,
+            "total_tokens": prompt_tokens + output_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens.values())},
+        }
 
     def _chunk_event(self, choice_json: str) -> str:
         return data_event(f"{self._before_choices}{choice_json}]}}")
 
     async def _choice_json(self, delta: OutputDelta) -> str:
-        """Many logprobs are written off the event loop, a slice at a time.
-
-        The encoder holds the GIL for a whole call, and a token's alternatives take ten times the
-        room as objects that they do as text.
-        """
-        slice_tokens = _SLICE_LOGPROBS // (1 + (self._params.top_logprobs or 0))
-        if len(delta.tokens) <= slice_tokens:
+        slice_tokens = _SLICE_LOGPROBS // (1 + self._top_logprobs)
+        if len(delta.tokens) <= slice_tokens or not self._with_logprobs:
             return to_json(self.choice(delta))
 
-        def items_of(start: int) -> dict[str, str]:
-            lists = self.logprobs(delta, slice(start, start + slice_tokens))
+        def items_of(part: slice) -> dict[str, str]:
+            lists = self.logprobs(delta, part)
             return {name: to_json(items)[1:-1] for name, items in lists.items()}
 
-        loop = asyncio.get_running_loop()
-        starts = range(0, len(delta.tokens), slice_tokens)
-        slices = [await loop.run_in_executor(_THREAD, items_of, start) for start in starts]
+        slices = await _in_slices(items_of, 0, len(delta.tokens), slice_tokens)
         lists = (f'"{name}":[{",".join(each[name] for each in slices)}]' for name in slices[0])
         rest = to_json(self._choice_without_logprobs(delta))
         return f'{rest[:-1]},"logprobs":{{{",".join(lists)}}}}}'
+
+    async def _prompt_logprobs_member(self, tokens: Sequence[pb.Token]) -> str:
+        """With the comma before it."""
+        count = self._params.prompt_logprobs or 0
+
+        def items_of(part: slice) -> str:
+            return to_json([self._ranked(token, count) for token in tokens[part]])[1:-1]
+
+        slices = await _in_slices(items_of, 1, len(tokens), _SLICE_LOGPROBS // (1 + count))
+        return f',"prompt_logprobs":[{",".join(["null", *slices])}]'
+
+    def _ranked(self, token: pb.Token, count: int) -> dict[int, Json]:
+        """By token id, with the prompt's own token first, as in vLLM."""
+        ranked: dict[int, tuple[float, int | None]] = {
+            token.id: (token.logprob, token.rank or None)
+        }
+        tops = zip(token.top_ids, token.top_logprobs, strict=True)
+        for rank, (token_id, logprob) in enumerate(tops, 1):
+            if rank <= count or token_id == token.id:
+                ranked[token_id] = logprob, rank
+        return {
+            id_: {"logprob": _finite(logprob), "rank": rank, "decoded_token": self._token_text(id_)}
+            for id_, (logprob, rank) in ranked.items()
+        }
 
     def choice(self, delta: OutputDelta) -> Json:
         logprobs = self.logprobs(delta, slice(0, None)) if self._with_logprobs else None
@@ -150,6 +192,9 @@ class OpenAISerializer(ABC):
         """Lists, with an item for each token in `part`. From any thread."""
 
     def _token_name(self, token_id: int) -> str:
+        return f"token_id:{token_id}" if self._names_tokens_by_id else self._token_text(token_id)
+
+    def _token_text(self, token_id: int) -> str:
         # Escapes, unlike replacement marks, keep different parts of characters apart.
         return self._tokenizer.token_bytes(token_id).decode(errors="backslashreplace")
 
@@ -169,13 +214,33 @@ class ChatSerializer(OpenAISerializer):
         choices = ({"index": index, **empty, **more} for index in range(self._params.n))
         return "".join(self._chunk_event(to_json(choice)) for choice in choices)
 
+    async def delta_events(self, delta: OutputDelta) -> str:
+        """Nothing, for tokens that are held back as part of a call or are hidden reasoning."""
+        has_news = (
+            delta.is_first or delta.finish_reason or self._with_logprobs or self._with_token_ids
+        )
+        if not has_news and (self._may_call or self._hides_reasoning):
+            unsent = ("call_end", "reasoning") if self._hides_reasoning else ("call_end",)
+            if all(kind in unsent for kind, _ in delta.segments):
+                return ""
+        return self._chunk_event(await self._choice_json(delta))
+
+    async def add_choice(self, choice: OutputDelta) -> None:
+        if choice.scored_prompt and choice.index == 0:
+            self._after_choices.append(await self._prompt_logprobs_member(choice.scored_prompt))
+        await super().add_choice(choice)
+
+    def _counts(self, usage: TokenUsage) -> Json:
+        details = {"reasoning_tokens": usage.reasoning_tokens}
+        return super()._counts(usage) | {"completion_tokens_details": details}
+
     def _content(self, delta: OutputDelta) -> Json:
         has_opened = self._stream and self._params.n > 1
         message: Json = {"role": "assistant"} if delta.is_first and not has_opened else {}
         text = delta.joined("text")
         message["content"] = text or None if self._may_call else text
         # Servers differ in its name, and so do the clients written for them.
-        if reasoning := delta.joined("reasoning"):
+        if (reasoning := delta.joined("reasoning")) and not self._hides_reasoning:
             message["reasoning"] = message["reasoning_content"] = reasoning
         if (calls := self._calls(delta)) and self._wants_function_call:
             message["function_call"] = calls[0]["function"]
@@ -205,7 +270,7 @@ class ChatSerializer(OpenAISerializer):
     def logprobs(self, delta: OutputDelta, part: slice) -> Json:
         content = []
         for token in delta.tokens[part]:
-            top = list(map(self._entry, token.top_ids, token.top_logprobs))
+            top = list(map(self._entry, token.top_ids[: self._top_logprobs], token.top_logprobs))
             content.append({**self._entry(token.id, token.logprob), "top_logprobs": top})
         return {"content": content}
 
@@ -220,6 +285,12 @@ class ChatSerializer(OpenAISerializer):
 class CompletionSerializer(OpenAISerializer):
     _id_prefix = "cmpl"
     _reply_object = _chunk_object = "text_completion"
+
+    async def add_choice(self, choice: OutputDelta) -> None:
+        await super().add_choice(choice)
+        if choice.scored_prompt:
+            member = await self._prompt_logprobs_member(choice.scored_prompt)
+            self._finished[choice.index] = f"{self._finished[choice.index][:-1]}{member}}}"
 
     def _content(self, delta: OutputDelta) -> Json:
         return {"text": delta.joined("text")}
@@ -239,7 +310,7 @@ class CompletionSerializer(OpenAISerializer):
 
     def _alternatives(self, token: pb.Token) -> dict[str, float]:
         """This endpoint lists the sampled token too, however unlikely it was."""
-        ranked = dict(zip(token.top_ids, token.top_logprobs, strict=True))
+        ranked = dict(zip(token.top_ids[: self._top_logprobs], token.top_logprobs, strict=False))
         ranked.setdefault(token.id, token.logprob)
         # Tokens may share a name. Clients look the sampled one up by it, and so that one keeps it.
         owners = {self._token_name(token.id): token.id}
@@ -251,15 +322,17 @@ class CompletionSerializer(OpenAISerializer):
         return top
 
 
-def _usage_fields(usage: TokenUsage) -> Json:
-    prompt_tokens, output_tokens = usage.prompt_tokens, usage.output_tokens
-    counts = {
-        "prompt_tokens": prompt_tokens,
-        "completion_tokens": output_tokens,
-        "total_tokens": prompt_tokens + output_tokens,
-        "prompt_tokens_details": {"cached_tokens": sum(usage.cached_tokens.values())},
-    }
-    return {"usage": counts, "kvrelay": usage.summary()}
+async def _in_slices(
+    write: Callable[[slice], _ResultT], start: int, end: int, slice_tokens: int
+) -> list[_ResultT]:
+    """Many logprobs are written off the event loop, a slice at a time.
+
+    The encoder holds the GIL for a whole call, and a token's alternatives take ten times the room
+    as objects that they do as text.
+    """
+    loop = asyncio.get_running_loop()
+    parts = (slice(at, at + slice_tokens) for at in range(start, end, slice_tokens))
+    return [await loop.run_in_executor(_THREAD, write, part) for part in parts]
 
 
 def _finite(logprob: float) -> float:

@@ -11,9 +11,12 @@ from router.api.errors import ApiError, check_ids, checked_model, too_long
 from router.api.fields import JsonObject, validated
 from router.api.json_body import Json, json_object
 from router.api.limits import RequestLimits
+from router.api.truncation import Truncator
 from router.dispatch.cluster import Cluster
 from router.http.body import MAX_BODY_BYTES, BodyReader, body_chunks
 from router.openai.messages import Conversation
+from router.openai.requests import TruncationFields
+from router.openai.unsupported import PROMPT_OPTIONS, refuse_unsupported
 from router.text.prompt import chat_prompt
 from router.text.tokenizer import Tokenizer
 
@@ -25,19 +28,15 @@ class _ForModel(JsonObject):
     model: str | None = None
 
 
-class TokenizeText(_ForModel):
+class TokenizeText(TruncationFields, _ForModel):
     prompt: str
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
-class TokenizeChat(Conversation, _ForModel):
-    add_generation_prompt: bool = True
+class TokenizeChat(Conversation, TruncationFields, _ForModel):
     return_token_strs: bool = False
-    # A chat request cannot have these otherwise.
-    add_special_tokens: Literal[False] = False
-    continue_final_message: Literal[False] = False
-    chat_template: None = None
+    add_special_tokens: Literal[False] = False  # the template writes its own
 
 
 class Detokenize(_ForModel):
@@ -63,24 +62,28 @@ class _Work:
         is_chat = data.get("messages") is not None
         if is_chat == (data.get("prompt") is not None):
             raise ApiError(400, "Give either prompt or messages.", "prompt")
-        body: TokenizeChat | TokenizeText
-        tokenizer, most = self._tokenizer, self._most_tokens
-        if is_chat:
-            body = self._parse(TokenizeChat, data)
-            chat = body.to_chat()._replace(add_generation_prompt=body.add_generation_prompt)
-            tokens = chat_prompt(chat, tokenizer, most)
-        else:
-            body = self._parse(TokenizeText, data)
-            tokens = tokenizer.tokenize(body.prompt, most, body.add_special_tokens)
-        if len(tokens) > most:
+        refuse_unsupported(data, PROMPT_OPTIONS)
+        body = self._parse(TokenizeChat, data) if is_chat else self._parse(TokenizeText, data)
+        tokens = self._tokens_of(body)
+        if len(tokens) > self._most_tokens:
             raise self._too_long("messages" if is_chat else "prompt")
-        token_strs = map(tokenizer.backend.id_to_token, tokens)
+        token_strs = map(self._tokenizer.backend.id_to_token, tokens)
         return {
             "count": len(tokens),
             "max_model_len": self._limits.max_model_len,
             "tokens": tokens,
             "token_strs": list(token_strs) if body.return_token_strs else None,
         }
+
+    def _tokens_of(self, body: TokenizeChat | TokenizeText) -> list[int]:
+        tokenizer, most, asked = self._tokenizer, self._most_tokens, body.truncation
+        truncator = Truncator.of(asked, 1, tokenizer, self._limits) if asked else None
+        if isinstance(body, TokenizeChat):
+            chat = body.to_chat()
+            return truncator.chat(chat) if truncator else chat_prompt(chat, tokenizer, most)
+        adds = body.add_special_tokens
+        prompt = truncator.prompt(body.prompt, adds) if truncator else body.prompt
+        return tokenizer.tokenize(prompt, most, adds) if isinstance(prompt, str) else prompt
 
     def detokenize(self, raw: bytearray) -> Json:
         tokens = self._parse(Detokenize, json_object(raw, self._most_tokens, "tokens")).tokens

@@ -52,9 +52,10 @@ class Detokenizer:
 
 
 class StopFilter:
-    """Ends text before the first stop string, and holds back what may yet become one."""
+    """Ends text at the first stop string, and holds back what may yet become one."""
 
-    def __init__(self, stops: Sequence[str]) -> None:
+    def __init__(self, stops: Sequence[str], includes_stop: bool = False) -> None:
+        self._includes_stop = includes_stop
         self.is_active = bool(stops)
         self.matched: str | None = None
         self._held = ""
@@ -65,8 +66,10 @@ class StopFilter:
             return text
         text = self.release() + text
         if found := [(start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            start, self.matched = min(found)
-            return text[:start]
+            if self._includes_stop:
+                found = [(start + len(stop), stop) for start, stop in found]
+            end, self.matched = min(found)
+            return text[:end]
         safe_chars = 0
         while not any(stop.startswith(text[safe_chars:]) for stop in self._stops):
             safe_chars += 1

@@ -42,6 +42,11 @@ BAD_ON_BOTH = [
     {"min_tokens": 3, "max_tokens": 2},
     {"min_tokens": 2**32},
     {"priority": 1},
+    *({"prompt_logprobs": value} for value in (-1, 21, True)),
+    *({"truncate_prompt_tokens": value} for value in (0, -2, "5")),
+    {"truncation_side": "middle"},
+    {"skip_special_tokens": 0},
+    {"guided_choice": [1]},
 ]
 BAD_PROMPTS = [[], [[]], 5, {}, ["a", None], ["a"] * 513, [[[1]]], [1, "a"], [1.0]]
 BAD_MESSAGES = [
@@ -62,6 +67,7 @@ BAD = {
         {"echo": True, "logprobs": 20, "n": 128, "prompt": [5] * 1000},
         {"tools": [{"type": "function", "function": {"name": "f"}}]},
         {"tool_choice": "required"},
+        {"prompt_logprobs": 20, "n": 128, "prompt": [5] * 1000},
     ],
     CHAT: [
         *({"messages": value} for value in (None, [], "Hi")),
@@ -69,6 +75,11 @@ BAD = {
         {"messages": [{"role": "user", "content": "Hi"}] * 16_385},
         {"messages": [{"role": "user", "content": [{"type": "text", "text": ""}] * 100}] * 200},
         {"echo": True},
+        {"continue_final_message": True, "add_generation_prompt": True},
+        {"messages": [{"role": "system", "content": "Hi", "tools": [{}]}]},
+        *({"thinking": value} for value in (True, {"type": "on"}, {"budget_tokens": -2})),
+        {"reasoning": {"effort": "some"}},
+        {"thinking_token_budget": 1.5},
         {"logprobs": 1},
         {"top_logprobs": 2},
         {"top_logprobs": 21, "logprobs": True},

@@ -39,7 +39,7 @@ def test_a_reply_has_text_usage_and_the_kvrelay_object(rig, reference, path, str
         "completion_tokens": len(script) + 1,
         "total_tokens": len(submit.prompt) + len(script) + 1,
         "prompt_tokens_details": {"cached_tokens": 1},
-    }
+    } | ({"completion_tokens_details": {"reasoning_tokens": 0}} if path == CHAT else {})
     assert summary["kvrelay"] == {
         "prefill_worker": "prefill-0",
         "decode_worker": "decode-0",
@@ -84,18 +84,20 @@ def test_prompts_are_tokenised_as_transformers_does(rig, reference):
 
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
-def test_every_role_takes_text_parts_and_refuses_images(rig, reference, role):
+def test_every_role_takes_text_parts_and_only_a_tool_an_image(rig, reference, role):
     one, two = {"type": "text", "text": "alpha"}, {"type": "text", "text": "beta"}
     for content in ("alpha", [one], [one, two]):
         rig.create(CHAT, messages=[{"role": role, "content": content}])
     string, one_part, two_parts = (list(submit.prompt) for submit in rig.decode.submits)
     assert string == one_part
-    assert f"{role}\nalpha\nbeta" in reference.decode(two_parts)
+    assert f"{'<tool_response>' if role == 'tool' else role}\nalpha\nbeta" in reference.decode(
+        two_parts
+    )
 
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
     reply = rig.post(CHAT, messages=[{"role": role, "content": [one, image]}])
-    assert reply.status_code == 400
-    assert "image_url" in reply.json()["error"]["message"]
+    assert reply.status_code == (200 if role == "tool" else 400)
+    assert role == "tool" or "image_url" in reply.json()["error"]["message"]
 
 
 def test_options_reach_the_workers(rig, path):
