@@ -27,7 +27,8 @@ class RoleRules(NamedTuple):
     takes_reasoning_alone: bool = True
     takes_user_after_result: bool = True
     needs_user: bool = False
-    needs_user_first: bool = False
+    takes_answer_first: bool = True
+    takes_answer_after_system: bool = True
 
 
 class CallRules(NamedTuple):
@@ -162,10 +163,9 @@ class _TemplateProbe:
             "assistant": [_USER, _ANSWER, _LATER_ANSWER, _LATER_USER],
         }
         empty = _ANSWER | {"content": ""}
-        shows_system = self._shows(_SYSTEM, _USER, _ANSWER, _LATER_USER)
-        opening = [_SYSTEM] * shows_system
+        answers = [_ANSWER], exchange
         return RoleRules(
-            shows_system=shows_system,
+            shows_system=self._shows(_SYSTEM, _USER, _ANSWER, _LATER_USER),
             system_follows=frozenset(follows),
             later_system_needs_first=not self._keeps_system_after(_USER),
             merged_roles=frozenset(r for r, turns in repeats.items() if not self._shows(*turns)),
@@ -174,8 +174,8 @@ class _TemplateProbe:
             takes_user_after_result=self._shows(_USER, *exchange, _LATER_USER),
             needs_user=not self._shows(_SYSTEM)
             or bool(self.tools and _NAME not in self._render(_SYSTEM)),
-            needs_user_first=not self._shows(*opening, _ANSWER, _USER)
-            or not self._shows(*opening, *exchange, _USER),
+            takes_answer_first=all(self._shows(*turns, _USER) for turns in answers),
+            takes_answer_after_system=all(self._shows(_SYSTEM, *turns, _USER) for turns in answers),
         )
 
     def needs_thinking_part(self) -> bool:

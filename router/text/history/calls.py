@@ -5,6 +5,7 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 from string import Template
+from typing import NamedTuple
 
 from router.text.chat import ChatMessage, ChatToolCall
 from router.text.template_format import TemplateFormat
@@ -12,6 +13,12 @@ from router.text.template_format import TemplateFormat
 RESULT_START, RESULT_END = "<tool_response>", "</tool_response>"
 _NO_RESULT = "[this call has no result]"
 _SHORT_ID = re.compile("[A-Za-z0-9]{9}")
+
+
+class _Turn(NamedTuple):
+    message: ChatMessage
+    results: list[ChatMessage]  # of its calls
+    instructions: list[ChatMessage]  # among and after those
 
 
 def with_paired_calls(
@@ -38,16 +45,15 @@ def with_paired_calls(
         yield from instructions
 
 
-def _turns(
-    messages: Sequence[ChatMessage],
-) -> list[tuple[ChatMessage, list[ChatMessage], list[ChatMessage]]]:
-    """Each message with its calls' results, and the instructions among and after those."""
-    turns: list[tuple[ChatMessage, list[ChatMessage], list[ChatMessage]]] = []
+def _turns(messages: Sequence[ChatMessage]) -> list[_Turn]:
+    turns: list[_Turn] = []
     for message in messages:
-        if turns and turns[-1][0].tool_calls and message.role not in ("user", "assistant"):
-            turns[-1][1 if message.role == "tool" else 2].append(message)
+        if not (turns and turns[-1].message.tool_calls) or message.role in ("user", "assistant"):
+            turns.append(_Turn(message, [], []))
+        elif message.role == "tool":
+            turns[-1].results.append(message)
         else:
-            turns.append((message, [], []))
+            turns[-1].instructions.append(message)
     return turns
 
 

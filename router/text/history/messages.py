@@ -24,7 +24,7 @@ def template_messages(
     if listed and not (known and known[0].role in INSTRUCTION_ROLES):
         known.insert(0, ChatMessage("system", ""))
     ordered = in_shown_order(with_paired_calls(known, template_format), template_format.roles)
-    if ordered and ordered[0].role in INSTRUCTION_ROLES:
+    if ordered[0].role in INSTRUCTION_ROLES:
         ordered[:2] = _opening(ordered[0], listed, ordered[1:2], template_format.roles.shows_system)
     return [_message(message, template_format) for message in ordered]
 

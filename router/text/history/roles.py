@@ -85,7 +85,8 @@ def _with_user(messages: list[ChatMessage], rules: RoleRules) -> list[ChatMessag
         return messages
     if opening and not rules.shows_system:
         return messages  # its instructions become the first user's message
+    takes_answer = rules.takes_answer_after_system if opening else rules.takes_answer_first
     has_user = any(message.role == "user" for message in rest)
-    if (rules.needs_user_first and rest) or (rules.needs_user and not has_user):
+    if not messages or (rest and not takes_answer) or (rules.needs_user and not has_user):
         return [*opening, _STAND_IN_USER, *rest]
     return messages

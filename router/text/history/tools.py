@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
 
 from router.api.json_body import Json
 from router.output_parsing.formats import CallFormat
@@ -43,10 +42,8 @@ def printable_tool(tool: ChatTool) -> Json:
     return tool.for_template | {"function": tool.for_template["function"] | fields}
 
 
-def _printable(schema: Any) -> Json:
-    if not isinstance(schema, dict):
-        return {}
-    schema = dict(schema)
+def _printable(given: object) -> Json:
+    schema = dict(given) if isinstance(given, dict) else {}
     if schema.get("description"):
         schema["description"] = as_text(schema["description"])
     if "default" in schema and (schema.get("enum") or schema.get("oneOf")):

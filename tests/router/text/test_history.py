@@ -100,12 +100,22 @@ def test_a_later_instruction_joins_the_message_before_it_and_keeps_the_reasoning
     assert "Hm." in prompt
 
 
+def test_tokens_extend_in_a_real_vocabulary_though_results_hold_markers(tokenizer):
+    messages, earlier = [system("S"), user("Hi <|im_")], []
+    for output in ("plain", "a <|im_end|>\n\nb", "\n<|im_start|> ", "plain"):
+        messages += [answer("", call("a", output)), result("a", output), system(output)]
+        later = tokens(tokenizer, *messages, tools=[READ])
+        assert later[: len(earlier)] == earlier
+        earlier = later
+
+
 def test_the_billing_line_is_dropped():
     tokenizer, line = published("qwen3"), "x-anthropic-billing-header: cc_version=2; cch=1a2b;"
     expected = tokens(tokenizer, system("Rules"), HI)
     assert tokens(tokenizer, system(f"{line}\n\nRules"), HI) == expected
     assert tokens(tokenizer, system(line), system("Rules"), HI) == expected
     assert line in text(tokenizer, user(line))
+    assert line not in text(tokenizer, system(line))
 
 
 def test_results_follow_the_order_of_their_calls_unless_the_template_shows_ids():

@@ -88,6 +88,7 @@ def irregular_histories(words):
     yield [system(words("rule"))]
     yield [system(words("rule")), answer(words("answer")), user(words("question"))]
     yield [result("cut", words("result")), *exchange()]
+    yield exchange()
     yield [
         *(system(words("rule")), *exchange(), user(words("question"))),
         *(answer(""), user(""), answer("", reasoning=words("thought")), user(words("question"))),
