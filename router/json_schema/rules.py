@@ -36,7 +36,7 @@ class JsonRules:
 
     def __init__(self) -> None:
         self._work = 0.0
-        self._chars = 0
+        self._given_chars = self._chars = 0
 
     @property
     def last_lines(self) -> str:
@@ -45,26 +45,40 @@ class JsonRules:
     def right_side(self, schema: Schema | str, param: str) -> str:
         if isinstance(schema, str):
             return schema
+        return self.of_enforceable(self.enforceable(schema, param), param)
+
+    def enforceable(self, schema: Schema, param: str) -> dict[str, Any]:
+        """In the keywords that llguidance enforces."""
         try:
-            given_chars = _checked_size(schema.document, param)
-            document = rewritten(*schema)
-            text = json.dumps(document | {"x-guidance": _LAYOUT})
+            self._given_chars += _checked_size(schema.document, param)
+            _check_total(self._given_chars, param)
+            return rewritten(*schema)
         except (SchemaError, RecursionError) as error:
             cause = error if isinstance(error, SchemaError) else "it is nested too deeply"
             message = f"{param}: The schema cannot be enforced: {cause}."
             raise ApiError(400, message, param) from None
-        self._chars += max(given_chars, len(text))
-        if self._chars > MAX_GRAMMAR_CHARS:
-            message = f"{param}: Schemas may have {MAX_GRAMMAR_CHARS} characters in all."
-            raise ApiError(400, message, param)
-        self._work += work_of(document)
+
+    def of_enforceable(self, document: dict[str, Any], param: str) -> str:
+        text = json.dumps(document | {"x-guidance": _LAYOUT})
+        self._chars += len(text)
+        _check_total(self._chars, param)
+        self.count_work(document)
         return f"%json {text}"
+
+    def count_work(self, document: dict[str, Any]) -> None:
+        self._work += work_of(document)
 
 
 def whole_grammar(constraint: OutputConstraint) -> str:
     """For output that has neither reasoning nor calls."""
     rules = JsonRules()
     return f"start: {rules.right_side(*constraint)}{rules.last_lines}"
+
+
+def _check_total(chars: int, param: str) -> None:
+    if chars > MAX_GRAMMAR_CHARS:
+        message = f"{param}: Schemas may have {MAX_GRAMMAR_CHARS} characters in all."
+        raise ApiError(400, message, param)
 
 
 def _checked_size(document: dict[str, Any], param: str) -> int:

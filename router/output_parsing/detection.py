@@ -9,15 +9,21 @@ from typing import Any
 from router.output_parsing.formats import (
     BUILT_IN,
     CALL_FORMATS,
+    CHANNEL,
+    CONSTRAIN,
+    END,
     HARMONY,
+    MESSAGE,
     PROBE_ID,
+    PYTHON_TAG,
     REASONING_FORMATS,
+    START,
     CallFormat,
     ReasoningFormat,
 )
 from router.text.tokenizer import Tokenizer
 
-_HARMONY_TOKENS = {"<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"}
+_HARMONY_TOKENS = {START, CHANNEL, CONSTRAIN, MESSAGE, END}
 _USER = {"role": "user", "content": "?"}
 _ARGUMENTS = {"x": 1}
 _SCHEMA = {"type": "object", "properties": {"x": {"type": "integer", "description": "?"}}}
@@ -30,7 +36,7 @@ _TOOLS = [
 def detect_call_format(tokenizer: Tokenizer) -> CallFormat:
     """It is BUILT_IN if the template writes calls in no known format, or not at all."""
     source = tokenizer.template_source
-    if tokenizer.added_token_ids.keys() >= _HARMONY_TOKENS and "<|channel|>" in source:
+    if tokenizer.added_token_ids.keys() >= _HARMONY_TOKENS and CHANNEL in source:
         return HARMONY
 
     @functools.cache
@@ -38,7 +44,7 @@ def detect_call_format(tokenizer: Tokenizer) -> CallFormat:
         """Some templates take arguments only as text."""
         turns = (_calling(call_id, given) for given in (_ARGUMENTS, json.dumps(_ARGUMENTS)))
         text = "".join(tokenizer.try_template([_USER, turn], _TOOLS) for turn in turns)
-        return text.replace("<|python_tag|>", "")
+        return text.replace(PYTHON_TAG, "")
 
     # Some formats differ in white space alone.
     spellings: tuple[Callable[[str], str], ...] = (str, lambda text: "".join(text.split()))

@@ -10,9 +10,15 @@ and `$is_string` for whether that is a string.
 # arguments only once it has ended, and a grammar cannot be derived from their patterns.
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from string import Template
 from typing import NamedTuple
+
+FENCE = "```"
+PYTHON_TAG = "<|python_tag|>"  # Llama 3 may write it before a call
+START, CHANNEL, CONSTRAIN = "<|start|>", "<|channel|>", "<|constrain|>"
+MESSAGE, END = "<|message|>", "<|end|>"
+PROBE_ID = "123456789"
 
 
 class ObjectSyntax(NamedTuple):
@@ -23,6 +29,7 @@ class ObjectSyntax(NamedTuple):
     key: str = '"$key": '
     separator: str = ", "
     quote: str = '"'  # between any other than JSON's, a string is written as it is
+    sorts_keys: bool = False
 
 
 class TagSyntax(NamedTuple):
@@ -54,6 +61,31 @@ class CallFormat(NamedTuple):
     call_id: str = ""  # the form that the model expects of ids in its history, if any
     evidence: str = ""  # what its template also has, where the markers alone prove too little
 
+    @property
+    def call_starts(self) -> tuple[str, ...]:
+        return self.call_start, *self.other_call_starts
+
+    @property
+    def is_json_call(self) -> bool:
+        """Whether a call is one object, with the name and the arguments."""
+        return self.call_start.startswith("{")
+
+    @property
+    def is_call_start_an_opener(self) -> bool:
+        """Models leave out `calls_start`, which does no harm where a call has a marker too."""
+        return self.call_start.startswith(("<", "[", "]"))
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        """What ends text and begins calls."""
+        own = self.call_start.partition("$")[0].removesuffix('"') * self.is_call_start_an_opener
+        return tuple(filter(None, (self.calls_start.strip(), own)))
+
+    def unmarked_leads(self, names: Iterable[str]) -> list[str]:
+        """What tells a call from text under a grammar, in a format that has no opener."""
+        befores = [start.partition("$name")[0] for start in self.call_starts]
+        return [f'{before}{name}",' for name in names for before in befores]
+
     def written(self, name: str, arguments: Mapping[str, object]) -> str:
         """One call, as an example. Its arguments must be flat."""
         fields = {"name": name, "index": int(isinstance(self.arguments, TagSyntax)), "id": PROBE_ID}
@@ -61,9 +93,6 @@ class CallFormat(NamedTuple):
         return (
             start + _written_arguments(self.arguments, arguments) + self.call_end + self.calls_end
         )
-
-
-PROBE_ID = "123456789"
 
 
 def _written_arguments(syntax: ObjectSyntax | TagSyntax, arguments: Mapping[str, object]) -> str:
@@ -113,8 +142,8 @@ BUILT_IN = HERMES._replace(name="built-in")
 # Its calls are messages, which harmony.py reads.
 HARMONY = CallFormat(
     "harmony",
-    calls_start="<|channel|>",
-    call_start="commentary to=functions.$name <|constrain|>json<|message|>",
+    calls_start=CHANNEL,
+    call_start=f"commentary to=functions.$name {CONSTRAIN}json{MESSAGE}",
     call_end="",
 )
 _GLM = CallFormat(
@@ -154,7 +183,10 @@ CALL_FORMATS = (
         call_end="</function>",
     ),
     CallFormat(
-        "llama3", call_start='{"name": "$name", "parameters": ', evidence="<|end_header_id|>"
+        "llama3",
+        call_start='{"name": "$name", "parameters": ',
+        other_call_starts=('{"type": "function", "name": "$name", "parameters": ',),
+        evidence="<|end_header_id|>",
     ),
     _GLM,
     _GLM._replace(
@@ -169,10 +201,7 @@ CALL_FORMATS = (
         call_start="<｜tool▁call▁begin｜>function<｜tool▁sep｜>$name\n```json\n",
         call_end="\n```<｜tool▁call▁end｜>",
         separator="\n",
-        other_call_starts=(
-            "<｜tool▁call▁begin｜>function<｜tool▁sep｜>$name",
-            _DEEPSEEK.call_start,
-        ),
+        other_call_starts=(_DEEPSEEK.call_start,),
     ),
     _dsml("deepseek-v3.2", "function_calls"),
     _dsml("deepseek-v4", "tool_calls"),
@@ -180,7 +209,7 @@ CALL_FORMATS = (
     CallFormat(
         "gemma4",
         call_start="<|tool_call>call:$name",
-        arguments=ObjectSyntax(key="$key:", separator=",", quote='<|"|>'),
+        arguments=ObjectSyntax(key="$key:", separator=",", quote='<|"|>', sorts_keys=True),
         call_end="<tool_call|>",
         separator="",
     ),

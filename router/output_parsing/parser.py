@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple, Protocol
 from router.text.detokenizer import Detokenizer
 from router.text.tokenizer import Tokenizer
 
+SegmentKind = Literal["text", "reasoning", "call", "arguments", "call_end"]
+
 
 class Segment(NamedTuple):
     """A piece of output. Neighbours of one kind continue each other.
@@ -15,7 +17,7 @@ class Segment(NamedTuple):
     and its arguments may not be JSON. Only "call_end" has an empty text.
     """
 
-    kind: Literal["text", "reasoning", "call", "arguments", "call_end"]
+    kind: SegmentKind
     text: str = ""
 
 

@@ -1,24 +1,25 @@
 """Chooses the grammar that a chat's output is held to, and the parser that reads it."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from router.output_parsing.detection import detect_call_format, detect_reasoning_format
+from router.output_parsing.formats import END, HARMONY, PYTHON_TAG, START, TagSyntax
+from router.output_parsing.grammar.output import GrammarWriter
+from router.output_parsing.harmony import HarmonyParser
+from router.output_parsing.marked import ExpectedOutput, MarkedOutputParser, Thinking
 from router.output_parsing.parser import OutputParser, ParserOptions, PlainParser
-from router.output_parsing.whole_call_format import (
-    Thinking,
-    ToolCallFormat,
-    detect_format,
-    thinking_after,
-)
-from router.text.chat import Chat
-from router.text.grammar import GrammarWriter
-from router.text.harmony_parser import HarmonyParser
+from router.output_parsing.shapes import ValueShape, shape_of
+from router.text.chat import Chat, ChatTool
 from router.text.tokenizer import Tokenizer
-from router.text.tool_parser import ToolCallParser
-from router.text.whole_calls import WholeCalls
 
 NewParser = Callable[[ParserOptions], OutputParser]
+
+# More than a marker spelled a byte at a time, with the newlines after it.
+_PROMPT_TAIL_TOKENS = 32
+_NEVER_REACHED_TOKENS = 1 << 24
 
 
 class OutputPlan(NamedTuple):
@@ -30,23 +31,89 @@ class OutputPlan(NamedTuple):
 
 def plan_output(chat: Chat, prompt: list[int], tokenizer: Tokenizer) -> OutputPlan:
     """Call it off the event loop. It raises ApiError for a schema that cannot be enforced."""
-    tools = chat.callable_tools()
-    call_format, thinking = detect_format(tokenizer).format, thinking_after(prompt, tokenizer)
-    names = frozenset(tool.name for tool in tools)
-    new_parser: NewParser
-    if call_format is ToolCallFormat.HARMONY:
-        new_parser = partial(WholeCalls, partial(HarmonyParser, tokenizer, names))
-    elif names or thinking is not Thinking.NO:
-        parser = partial(ToolCallParser, tokenizer, call_format, thinking, names)
-        new_parser = partial(WholeCalls, parser)
-    else:
-        new_parser = partial(PlainParser, tokenizer, continues_text=chat.continue_final_message)
-    plan = OutputPlan(new_parser, may_call=bool(names))
+    tools, thinking = chat.callable_tools(), _thinking(chat, prompt, tokenizer)
+    call_format, reasoning = detect_call_format(tokenizer), detect_reasoning_format(tokenizer)
+    tokens, continues = _marker_tokens(tokenizer), chat.continue_final_message
+    writer = GrammarWriter(tokens, call_format, reasoning)
+    grammar, blamed = _grammar(writer, chat, tools, thinking)
+    is_constrained = chat.output_constraint is not None and not chat.must_call
+    shapes = {tool.name: writer.shapes.get(tool.name) or _shape(tool, tokenizer) for tool in tools}
 
+    new_parser: NewParser
+    if call_format is HARMONY:
+        new_parser = partial(HarmonyParser, tokenizer, shapes, continues)
+    elif tools or reasoning:
+        ids = frozenset(tokens.values())
+        expected = ExpectedOutput(
+            call_format, reasoning, thinking, shapes, ids, continues, bool(grammar), is_constrained
+        )
+        new_parser = partial(MarkedOutputParser, tokenizer, expected)
+    else:
+        new_parser = partial(PlainParser, tokenizer, continues_text=continues)
+    return OutputPlan(new_parser, grammar, blamed, may_call=bool(tools))
+
+
+def _grammar(
+    writer: GrammarWriter, chat: Chat, tools: Sequence[ChatTool], thinking: Thinking
+) -> tuple[str, str | None]:
+    """With the fields that ask for it."""
     constraint = None if chat.must_call else chat.output_constraint
-    if not chat.must_call and constraint is None:
-        return plan
+    budget = chat.thinking_budget_tokens
+    if thinking is Thinking.NO or (budget or 0) >= _NEVER_REACHED_TOKENS:
+        budget = None
+    is_free = not (chat.must_call or constraint)
+    if is_free and budget is None and not any(tool.strict for tool in tools):
+        return "", None
     several = chat.parallel_tool_calls and chat.tool_mode != "function"
-    grammar = GrammarWriter(tokenizer, call_format, thinking).write(tools, several, constraint)
+    writer.allow_calls(tools, only_strict_are_held=is_free)
+    if chat.must_call:
+        answer = writer.only_calls(several)
+    elif constraint:
+        answer = writer.calls_or(constraint, several)
+    else:
+        answer = writer.text_and_calls(several)
     blamed = ["tools"] * bool(tools) + ([constraint.param] if constraint else [])
-    return plan._replace(grammar=grammar, grammar_param=" or ".join(blamed))
+    return writer.grammar(thinking, budget, answer), " or ".join(blamed) or None
+
+
+def _shape(tool: ChatTool, tokenizer: Tokenizer) -> ValueShape:
+    syntax = detect_call_format(tokenizer).arguments
+    return (
+        shape_of(tool.parameters, syntax.nests) if isinstance(syntax, TagSyntax) else ValueShape()
+    )
+
+
+def _thinking(chat: Chat, prompt: list[int], tokenizer: Tokenizer) -> Thinking:
+    markers, continues = detect_reasoning_format(tokenizer), chat.continue_final_message
+    if markers is None:
+        is_harmony = detect_call_format(tokenizer) is HARMONY
+        return Thinking.MAYBE if is_harmony and not continues else Thinking.NO
+    start = markers.start.strip()
+    tail = tokenizer.continuation(prompt[-_PROMPT_TAIL_TOKENS:]).rstrip()
+    if tail.endswith(start):
+        return Thinking.BEGUN
+    if continues and (written := chat.messages[-1].content):
+        return Thinking.BEGUN if written.rfind(start) > written.rfind(markers.end) else Thinking.NO
+    return Thinking.NO if tail.endswith(markers.text_start or markers.end) else Thinking.MAYBE
+
+
+@functools.lru_cache(maxsize=1)
+def _marker_tokens(tokenizer: Tokenizer) -> dict[str, int]:
+    """The tokens in the formats' markers that llguidance never takes for text."""
+    call_format = detect_call_format(tokenizer)
+    own = (START, END) if call_format is HARMONY else (PYTHON_TAG,)
+    markers = " ".join(_strings((call_format, detect_reasoning_format(tokenizer), own)))
+    return {
+        text: token_id
+        for text, token_id in tokenizer.added_token_ids.items()
+        if text in markers
+        and (token_id in tokenizer.special_token_ids or (text[0], text[-1]) == ("<", ">"))
+    }
+
+
+def _strings(value: object) -> Iterator[str]:
+    if isinstance(value, tuple):
+        for item in value:
+            yield from _strings(item)
+    elif isinstance(value, str):
+        yield value
