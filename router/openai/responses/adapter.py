@@ -1,5 +1,41 @@
 """/v1/responses as an `ApiAdapter`."""
 
-from router.api.adapter import ApiAdapter
+import re
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
 
-RESPONSES_ADAPTERS: dict[str, ApiAdapter] = {}
+from router.api.adapter import ApiAdapter, NewSerializer
+from router.api.errors import ApiError
+from router.api.json_body import Json
+from router.api.request import GenerationRequest
+from router.openai.responses.requests import parse_responses_body
+from router.openai.responses.serializer import ResponseOptions, ResponsesSerializer
+
+
+class ResponsesAdapter:
+    def convert(
+        self, raw: bytearray, room_tokens: int, defaults: Mapping[str, Any]
+    ) -> tuple[GenerationRequest, NewSerializer]:
+        body = parse_responses_body(raw, defaults)
+        tools = body.flat_tools()
+        request = body.to_request(tools)
+        options = ResponseOptions(
+            body.echoed_json(), tools.targets, body.reasoning.wants_summary, body.hides_reasoning
+        )
+        return request, partial(ResponsesSerializer, options)
+
+    def error_body(self, error: ApiError) -> Json:
+        """Shared code calls a chat's history "messages"."""
+        body = error.body()
+        if error.param == "messages":
+            message = re.sub("^messages", "input", str(error))
+            body["error"] |= {"param": "input", "message": message}
+        return body
+
+    def error_stream(self, error: ApiError, headers: Mapping[str, str]) -> str | None:
+        """Codex knows an overflow by the code in a 400 too."""
+        return None
+
+
+RESPONSES_ADAPTERS: dict[str, ApiAdapter] = {"/v1/responses": ResponsesAdapter()}
