@@ -7,6 +7,7 @@ from typing import Any
 from router.anthropic.errors import error_body
 from router.anthropic.requests import MessagesBody
 from router.anthropic.serializer import MessagesSerializer
+from router.anthropic.unsupported import IN_MESSAGES_BODY, refuse_fields
 from router.api.adapter import ApiAdapter, NewSerializer
 from router.api.errors import ApiError
 from router.api.fields import validated
@@ -21,6 +22,7 @@ class MessagesAdapter:
         self, raw: bytearray, room_tokens: int, defaults: Mapping[str, Any]
     ) -> tuple[GenerationRequest, NewSerializer]:
         data = json_object(raw, room_tokens, "messages")
+        refuse_fields(data, IN_MESSAGES_BODY)
         data |= {name: value for name, value in defaults.items() if data.get(name) is None}
         body = validated(MessagesBody, data)
         shows_thinking = body.thinking.display == "summarized"

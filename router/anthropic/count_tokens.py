@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request
 
 from router.anthropic.adapter import MESSAGES_PATH
 from router.anthropic.requests import CountTokensBody
+from router.anthropic.unsupported import IN_ANY_BODY, refuse_fields
 from router.api.bounds import MAX_COUNTED_TOKENS
 from router.api.errors import checked_model, too_long
 from router.api.fields import validated
@@ -23,7 +24,9 @@ def counting_routes(
     routes = APIRouter()
 
     def count(most_tokens: int, raw: bytearray) -> int:
-        body = validated(CountTokensBody, json_object(raw, most_tokens, "messages"))
+        data = json_object(raw, most_tokens, "messages")
+        refuse_fields(data, IN_ANY_BODY)
+        body = validated(CountTokensBody, data)
         checked_model(body.model, served_names)
         prompt_tokens = len(chat_prompt(body.to_chat(), tokenizer, most_tokens))
         if prompt_tokens > most_tokens:

@@ -94,7 +94,7 @@ def _user_messages(blocks: Sequence[UserBlock], param: str) -> Iterator[ChatMess
         if isinstance(block, ToolResultBlock):
             yield ChatMessage("tool", block.text, tool_call_id=block.tool_use_id, param=block_param)
         elif not isinstance(block, ProviderBlock):
-            # Claude Code sends a file that a tool has read beside the result, not inside it.
+            # Some clients send a file that a tool has read beside the result, not inside it.
             if not has_results:
                 _refuse_media(block, block_param)
             texts.append(block.text)
@@ -103,6 +103,7 @@ def _user_messages(blocks: Sequence[UserBlock], param: str) -> Iterator[ChatMess
 
 
 def _refuse_media(block: UserBlock, param: str) -> None:
+    """After these words, Claude Code removes the block and tries again."""
     if isinstance(block, ImageBlock):
         cause = "Could not process image"
     elif isinstance(block, DocumentBlock) and isinstance(block.source, FileSource):

@@ -56,12 +56,6 @@ class CountTokensBody(JsonObject):
     output_config: OutputConfig = OutputConfig()
     output_format: JsonOutputFormat | None = None  # the older place of `output_config.format`
     chat_template_kwargs: dict[str, Any] = Field({})
-    thread: None = None
-
-    @field_validator("thread", mode="before")
-    @classmethod
-    def _stateless(cls, thread: object) -> None:
-        raise ValueError("This server keeps no conversations; send the whole history in messages")
 
     @field_validator("messages", mode="before")
     @classmethod
@@ -101,11 +95,12 @@ class CountTokensBody(JsonObject):
         )
 
     def _effort(self) -> ReasoningEffort:
+        """Claude Code turns thinking off by leaving that field out, and still sends an effort."""
         if self.thinking.type == "disabled":
             return "none"
         later = (turn.output_config for turn in self.messages if isinstance(turn, SystemTurn))
         stated = [config.effort for config in (self.output_config, *later) if config.effort]
-        return stated[-1] if stated else "high"
+        return stated[-1] if stated else "high"  # Anthropic's default
 
     def _output_constraint(self) -> OutputConstraint | None:
         if self.output_format and self.output_config.format:
@@ -129,12 +124,6 @@ class MessagesBody(CountTokensBody):
     seed: Int64 | None = None
     cache_salt: CacheSalt = ""
     priority: Int64 = 0
-    compaction: None = None
-
-    @field_validator("compaction", mode="before")
-    @classmethod
-    def _not_compacting(cls, compaction: object) -> None:
-        raise ValueError("This server does not compact; ask for a summary in a user message")
 
     def to_request(self) -> GenerationRequest:
         chat, budget_tokens = self.to_chat(), self.thinking.budget_tokens
