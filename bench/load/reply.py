@@ -134,7 +134,8 @@ class StreamReader:
         delta = choice.get("delta") or {}
         if text := choice.get("text") or delta.get("content"):
             self._texts.append(str(text))
-        if text or any(map(delta.get, ("reasoning", "reasoning_content", "tool_calls"))):
+        reasoning = delta.get("reasoning") or delta.get("reasoning_content")
+        if text or reasoning or any(map(_has_output, delta.get("tool_calls") or ())):
             self._reply.chunks_s.append(now_s)
         if reason := choice.get("finish_reason"):
             if reason in ("error", "abort"):
@@ -159,6 +160,12 @@ def error_message(body: bytes | bytearray) -> str:
         return str(json.loads(text)["error"]["message"])
     except (ValueError, TypeError, KeyError, RecursionError):
         return text
+
+
+def _has_output(call: dict[str, Any]) -> bool:
+    """Some servers end a call with empty arguments. A custom tool's call has no `function`."""
+    function = call.get("function")
+    return function is None or bool(function.get("name") or function.get("arguments"))
 
 
 def _count(value: object) -> int:

@@ -13,7 +13,7 @@ from bench.sim.results.metrics import FirstToken, SimMetrics
 from bench.sim.results.result import SimExchange, SimOutcome
 from bench.sim.router import SimRouter, SimStream
 from bench.sim.traffic import SimTraffic, SimTurn
-from router.admission.client import ClientTerms
+from router.admission.client import KEEPALIVE_INTERVAL_S, KEEPALIVE_RETRY_S, ClientTerms
 from router.dispatch.request import Failure
 from router.routing.misses import missed_tokens
 from router.tenants.tenant import DEFAULT_TENANT
@@ -42,6 +42,7 @@ class _SimCall:
     router: SimRouter
     later_turns: Iterator[SimTurn]
     unfinished: dict[str, _SimPrompt] = field(default_factory=dict)
+    leaves_s: float = math.inf
 
 
 class SimClients:
@@ -99,7 +100,10 @@ class SimClients:
             if prompt is not first:
                 router.dispatcher.open(prompt, now_s)
         if client.timeout_s is not None:
-            self._clock.after(client.timeout_s, self._lose_patience, call)
+            call.leaves_s = now_s + client.timeout_s
+            self._clock.at(call.leaves_s, self._lose_patience, call)
+            if first.client.streamed:
+                self._clock.after(KEEPALIVE_INTERVAL_S, self._keep_alive, call, first)
         if math.isfinite(self._settings.request_timeout):
             self._clock.after(self._settings.request_timeout, self._time_out, call)
 
@@ -124,10 +128,22 @@ class SimClients:
             if not call.unfinished:
                 self._end(call, "completed")
 
+    def _keep_alive(self, call: _SimCall, first: _SimPrompt) -> None:
+        if not call.unfinished or call.exchange.ttft_s is not None:
+            return
+        client, now_s = call.exchange.turn.client, self._clock.now_s
+        is_sent = call.router.dispatcher.admission.grant_keepalive(first, now_s)
+        if is_sent and client.waits_for == "any_bytes" and client.timeout_s is not None:
+            call.leaves_s = now_s + client.timeout_s
+        delay_s = KEEPALIVE_INTERVAL_S if is_sent else KEEPALIVE_RETRY_S
+        self._clock.after(delay_s, self._keep_alive, call, first)
+
     def _lose_patience(self, call: _SimCall) -> None:
         exchange = call.exchange
-        is_content = exchange.turn.client.waits_for == "first_token" and exchange.ttft_s is not None
-        if call.unfinished and not is_content:
+        needs_end = exchange.turn.client.waits_for in ("last_token", "unstreamed")
+        if self._clock.now_s < call.leaves_s:
+            self._clock.at(call.leaves_s, self._lose_patience, call)
+        elif call.unfinished and (needs_end or exchange.ttft_s is None):
             while call.unfinished:
                 call.router.abandon(call.unfinished.popitem()[1])
             self._end(call, "abandoned")

@@ -7,8 +7,9 @@ from typing import Literal, NamedTuple
 from router.tenants.tenant import DEFAULT_TENANT, Tenant
 from wire.keys import PageKey
 
-# What must come within a client's timeout. The first two are streamed.
-WaitsFor = Literal["first_token", "last_token", "unstreamed"]
+# What must come within a client's timeout. All but the last are streamed. A keep-alive counts as
+# `any_bytes`, as with an HTTP library's read timeout, and the timeout then begins again.
+WaitsFor = Literal["any_bytes", "first_token", "last_token", "unstreamed"]
 
 
 class SimClient(NamedTuple):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import random
 import time
 from collections.abc import Sequence
@@ -59,6 +60,7 @@ class Exchange:
     logprobs: list[float] = field(default_factory=list)
     arrivals_s: list[float] = field(default_factory=list)  # of each token
     sent_s: float = 0.0
+    kept_alive_s: float = -math.inf  # when the last keep-alive came
     ended_s: float | None = None  # None if the client left first
     response: httpx.Response | None = None
     summary: dict[str, Any] = field(default_factory=dict)  # the reply's `kvrelay`
@@ -90,7 +92,9 @@ async def ask(client: httpx.AsyncClient, exchange: Exchange) -> Exchange:
                 exchange.error = f"{response.status_code} {(await response.aread()).decode()}"
             else:
                 async for line in response.aiter_lines():
-                    if (data := line.removeprefix("data: ")) not in ("", "[DONE]"):
+                    if line.startswith(":"):
+                        exchange.kept_alive_s = time.monotonic()
+                    elif (data := line.removeprefix("data: ")) not in ("", "[DONE]"):
                         _take(exchange, json.loads(data))
     except httpx.TransportError as error:
         exchange.error = repr(error)

@@ -84,7 +84,11 @@ class _Clients:
         async with asyncio.TaskGroup() as group:
             asking = group.create_task(ask(self._client, sent))
             await asyncio.wait([asking], timeout=terms.timeout_s)
-            if not (terms.waits_for == "first_token" and sent.arrivals_s):
+            while terms.waits_for == "any_bytes" and terms.timeout_s and not asking.done():
+                if (left_s := sent.kept_alive_s + terms.timeout_s - time.monotonic()) <= 0:
+                    break
+                await asyncio.wait([asking], timeout=left_s)
+            if terms.waits_for in ("last_token", "unstreamed") or not sent.arrivals_s:
                 asking.cancel()
         if sent.arrivals_s:
             exchange.ttft_s = sent.arrivals_s[0] - sent.sent_s

@@ -48,6 +48,7 @@ def checked_events(ask: Ask, reply: bytes) -> int:
     *events, last = reply.removesuffix(b"\n\n").split(b"\n\n")
     if last != b"data: [DONE]":
         raise RuntimeError(f"A reply ended with {last[-500:]!r}")
+    events = [event for event in events if not event.startswith(b":")]  # keep-alives
     *chunks, summary = (json.loads(event.removeprefix(b"data: ")) for event in events)
     choices = [chunk["choices"][0] for chunk in chunks]
     text = "".join(c["delta"]["content"] if "delta" in c else c["text"] for c in choices)

@@ -35,10 +35,12 @@ def serve_cluster(settings: Settings, stated: Collection[str]) -> None:
         check_addresses(settings)
         chat_template = read_chat_template(settings.chat_template)
         settings, model = read_model(settings, process, stated)
+        from deploy.serve.formats import describe_formats
         from deploy.serve.router_thread import running_router
         from router.text.tokenizer import Tokenizer
 
         tokenizer = Tokenizer(model.folder, chat_template)
+        process.progress(describe_formats(tokenizer))
         # Its place in the stack is taken now, so that the router stops before the workers do.
         ray_stack = process.stack.enter_context(contextlib.ExitStack())
         router = process.stack.enter_context(running_router(settings, tokenizer, listener))
@@ -114,6 +116,7 @@ def run_router(settings: Settings) -> None:
         sys.modules["torch"] = None  # type: ignore[assignment]
         os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
         chat_template = read_chat_template(settings.chat_template)
+        from deploy.serve.formats import describe_formats
         from deploy.serve.router_thread import RouterThread, running_router
         from engine.model_loader.download import commit_of, find_model, is_folder
         from router.text.tokenizer import Tokenizer
@@ -121,6 +124,7 @@ def run_router(settings: Settings) -> None:
         def start(revision: str | None) -> tuple[Tokenizer, RouterThread]:
             folder = find_model(settings.model, revision, with_weights=False)
             tokenizer = Tokenizer(folder, chat_template)
+            process.progress(describe_formats(tokenizer))
             process.catch_signals()
             running.close()
             # A copy, since a router closes its socket.

@@ -3,6 +3,10 @@
 from collections.abc import Hashable
 from typing import NamedTuple
 
+KEEPALIVE_INTERVAL_S = 15.0
+# How soon a silent stream that was denied a keep-alive asks again.
+KEEPALIVE_RETRY_S = 1.0
+
 
 class ClientTerms(NamedTuple):
     id: Hashable  # tells a tenant's clients apart, as far as their address and headers can

@@ -3,6 +3,9 @@
 A request is refused at arrival or never. One whose client is expected to leave before it is served
 is *set aside*: it has no workers, so it takes nobody's turn. It is placed once it would be in time
 after all, or once its client has stayed longer than expected.
+
+Keep-alives stop a read timeout from expiring, so they are withheld wherever the cluster relies on
+a client's leaving.
 """
 
 import math
@@ -129,7 +132,10 @@ class AdmissionController(Generic[RequestT]):
         if request.client:
             if request.tenant.name not in self._episodes:
                 self._episodes[request.tenant.name] = TenantEpisode(self._settings)
-            self._episodes[request.tenant.name].tickets[ticket] = request.client
+            episode = self._episodes[request.tenant.name]
+            episode.tickets[ticket] = request.client
+            queued = self._quotas.queued_requests(request.tenant) - len(episode.aside)
+            ticket.relies_on_leaving = episode.relies_on_leaving(request.client, queued)
             self._has_timeouts |= self._has_fixed_timeout(request)
 
     def placed(self, request: RequestT, attempt_id: str, route: Route, now_s: float) -> None:
@@ -162,6 +168,15 @@ class AdmissionController(Generic[RequestT]):
             self._quotas.answered(request, request.tenant)
             if request.client:
                 self._episodes[request.tenant.name].answered(ticket, now_s)
+
+    def grant_keepalive(self, request: RequestT, now_s: float) -> bool:
+        """Of a request's first choice. The caller must send one if it is granted."""
+        if (ticket := self._unanswered.get(request)) is None:
+            return True
+        if self._is_aside(request) or (ticket.relies_on_leaving and ticket.is_queued):
+            return False
+        ticket.kept_alive_s = now_s
+        return True
 
     def closed(self, request: RequestT, now_s: float, *, client_left: bool) -> None:
         """It must have no attempt."""

@@ -22,6 +22,8 @@ _TURN_MEMORY_S = 60.0
 _DELAYED_SHARE = 0.9
 # Sooner than this, clients leave because they change their minds, and all ages look alike.
 _LEAST_TIMEOUT_S = 0.5
+# The wait in a queue of so many requests is limited by their number.
+SHORT_QUEUE_REQUESTS = 16
 
 
 class TenantEpisode:
@@ -57,6 +59,13 @@ class TenantEpisode:
             is_certain |= _is_stated(whole.timeout_s, client) and whole.is_certain(now_s)
             yield Deadline(whole.timeout_s, True, may_refuse and is_certain)
 
+    def relies_on_leaving(self, client: ClientTerms, queued_requests: int) -> bool:
+        """Whether it is overloaded, with no deadline but what is learned from those that leave."""
+        if self._ttft_target_s is not None or client.timeout_s is not None:
+            return False
+        has_learned = self._first_bytes.timeout_of(client.id) is not None
+        return has_learned or queued_requests > SHORT_QUEUE_REQUESTS
+
     def note_turn(self, now_s: float) -> None:
         self._last_turn_s = now_s
 
@@ -82,7 +91,7 @@ class TenantEpisode:
     def answered(self, ticket: Ticket, now_s: float) -> None:
         client, age_s = self.tickets[ticket], now_s - ticket.arrived_s
         if client.streamed:
-            self._first_bytes.stayed(Stay(age_s, client.id, now_s))
+            self._first_bytes.stayed(_silent_stay(ticket, client, now_s))
         if ticket.predicted:
             self.correction.first_token_took(age_s, ticket.predicted)
 
@@ -113,13 +122,18 @@ class TenantEpisode:
     def review(self, now_s: float) -> None:
         silent, streams = [], []
         for ticket, client in self.tickets.items():
-            stay = Stay(now_s - ticket.arrived_s, client.id, now_s)
             if client.streamed:
-                streams.append(stay)
+                streams.append(Stay(now_s - ticket.arrived_s, client.id, now_s))
             if not client.streamed or ticket.first_token_s is None:
-                silent.append(stay)
+                silent.append(_silent_stay(ticket, client, now_s))
         self._first_bytes.review(silent, now_s)
         self._whole_stream.review(streams, now_s)
+
+
+def _silent_stay(ticket: Ticket, client: ClientTerms, now_s: float) -> Stay:
+    """An unstated timeout may be a read timeout, which each keep-alive starts again."""
+    kept_alive_s = ticket.kept_alive_s if client.timeout_s is None else None
+    return Stay(now_s - (kept_alive_s or ticket.arrived_s), client.id, now_s)
 
 
 def _is_stated(age_s: float, client: ClientTerms) -> bool:

@@ -61,6 +61,10 @@ class Quotas:
             bucket.drain(now_s)
             bucket.used_tokens += tokens
 
+    def queued_requests(self, tenant: Tenant) -> int:
+        """Of a tenant that has a request open."""
+        return len(self._places[tenant.name].queued)
+
     def is_full(self, tenant: Tenant) -> bool:
         """A tenant within its share still gets a place, so that nobody's request is thrown out."""
         if self._queued < self._max_queued_requests or tenant.name not in self._places:

@@ -11,6 +11,7 @@ from wire.logs import without_text
 
 logger = logging.getLogger(__name__)
 
+TOO_LONG = "context_length_exceeded"
 _UNCOUNTED_OVERFLOW = "The prompt is too long for the server or the model's maximum context limit."
 
 
@@ -64,7 +65,7 @@ def too_long(cause: str, param: str, overflow: str = _UNCOUNTED_OVERFLOW) -> Api
     Claude Code and LangChain look for "prompt is too long", and litellm for "model's maximum
     context limit" or "this model's maximum context length is".
     """
-    return ApiError(400, f"{overflow} {cause}", param, "context_length_exceeded")
+    return ApiError(400, f"{overflow} {cause}", param, TOO_LONG)
 
 
 def checked_model(asked: str | None, served_names: Sequence[str]) -> str:

@@ -6,6 +6,7 @@ there, so they compute and move no more than its last page.
 
 import asyncio
 from collections.abc import Sequence
+from functools import partial
 
 from starlette.requests import ClientDisconnect
 
@@ -46,13 +47,16 @@ class GenerationRunner:
         self._is_abandoned = False
 
     async def run(self) -> None:
-        watcher = asyncio.create_task(self._release_on_disconnect())
+        watchers = [asyncio.create_task(self._release_on_disconnect())]
         try:
             firsts = [self._open(index) for index in range(0, self._unfinished, self._params.n)]
             self._metrics.follow(self._usage)
+            if self._params.stream:  # an unstreamed reply would have to give up its status
+                watchers.append(asyncio.create_task(self._keep_alive(firsts[0].stream)))
             await self._follow_all(firsts)
         finally:
-            watcher.cancel()
+            for watcher in watchers:
+                watcher.cancel()
             for choice in self._usage.choices:
                 self._cluster.release(choice.stream)
         if self._params.stream:
@@ -90,6 +94,10 @@ class GenerationRunner:
         # The later ones first, or a release could place one that is about to go.
         for choice in reversed(self._usage.choices):
             self._cluster.release(choice.stream, ClientDisconnect(), client_left=True)
+
+    async def _keep_alive(self, first: TokenStream) -> None:
+        grant = partial(self._cluster.dispatcher.admission.grant_keepalive, first)
+        await self._client.keep_alive(self._serializer.keepalive_events, grant)
 
     async def _follow_all(self, firsts: Sequence[OutputProcessor]) -> None:
         """Even a lone choice has a task, or each token would resume every caller's frame too."""

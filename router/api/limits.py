@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Self
 
-from router.api.errors import ApiError, too_long
+from router.api.errors import TOO_LONG, ApiError, too_long
 from router.api.request import GenerationParams
 from wire import relay_pb2 as pb
 
@@ -58,7 +58,8 @@ def fit(params: GenerationParams, prompt_tokens: int, limits: RequestLimits) -> 
     if asked_tokens and asked_tokens > room_tokens:
         param = params.max_tokens_param
         total = f"{prompt_tokens} + {asked_tokens} > {size_tokens}"
-        overflow = f"The input length and `{param}` exceed context limit: {total}."
+        # LangChain reads only the message, and takes the code there for an overflow.
+        overflow = f"The input length and `{param}` exceed context limit: {total} ({TOO_LONG})."
         advice = f"Lower {param} to {room_tokens}"
         if params.prompt_param == "messages":
             advice += ", or start the server with --clamp-max-tokens"

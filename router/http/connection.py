@@ -1,14 +1,16 @@
 """The HTTP side of one completion request: its reply, and its hanging up."""
 
+import asyncio
 import re
-from collections.abc import Awaitable, Mapping, Sequence
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from router.admission.client import ClientTerms
+from router.admission.client import KEEPALIVE_INTERVAL_S, KEEPALIVE_RETRY_S, ClientTerms
 from router.api.adapter import ApiAdapter, ReplySerializer
 from router.api.errors import ApiError
 from router.api.json_body import to_json
@@ -34,6 +36,8 @@ class ClientConnection:
         self._send = send
         self._begun = False  # whether the headers have gone
         self._streaming = False
+        self._beginning = asyncio.Lock()  # the headers may have to wait for an earlier reply
+        self._silent_since_s = time.monotonic()
 
     def terms(self, streamed: bool) -> ClientTerms:
         headers, peer = self.request.headers, self.request.scope.get("client")
@@ -75,16 +79,34 @@ class ClientConnection:
         else:
             await self.send_json(adapter.error_body(error), error.status, error.headers)
 
+    async def keep_alive(self, events: Callable[[], str], grant: Callable[[float], bool]) -> None:
+        """Sends `events` after each interval of silence, if `grant` agrees. That takes the time.
+
+        Cancel it before the stream's last event.
+        """
+        while True:
+            now_s = time.monotonic()
+            if (left_s := self._silent_since_s + KEEPALIVE_INTERVAL_S - now_s) > 0:
+                await asyncio.sleep(left_s)
+            elif grant(now_s):
+                await self.send_events(events())
+            else:
+                await asyncio.sleep(min(KEEPALIVE_RETRY_S, KEEPALIVE_INTERVAL_S))
+
     def send_events(self, events: str, last: bool = False) -> Awaitable[None]:
+        """Takes whole events, and writes them at once, so several tasks may call it."""
+        self._silent_since_s = time.monotonic()
         message = {"type": "http.response.body", "body": events.encode(), "more_body": not last}
         return self._send(message) if self._streaming else self._begin_stream(message)
 
     async def _begin_stream(self, first: Message) -> None:
-        await self._send_part(
-            {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
-        )
-        self._streaming = True
-        await self._send(first)
+        async with self._beginning:
+            if not self._streaming:
+                await self._send_part(
+                    {"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS}
+                )
+                self._streaming = True
+            await self._send(first)
 
     async def _send_part(self, message: Message) -> None:
         await self._send(message)  # a deadline may cancel it, and then nothing was sent

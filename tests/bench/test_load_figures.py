@@ -47,6 +47,17 @@ def test_the_first_token_is_not_a_role_a_comment_or_an_empty_chunk(first):
     assert read(10, (11, opening), (13, first), (14, DONE)).ttft_s == 3
 
 
+def test_each_piece_of_reasoning_or_arguments_is_a_token_and_no_keep_alive_is():
+    def call(**function):
+        return delta(tool_calls=[{"index": 0, "function": function}])
+
+    keepalive, thought = b": keep-alive\n\n", delta(reasoning="a", reasoning_content="a")
+    parts = [keepalive, thought, call(name="f", arguments=""), keepalive, call(arguments="{")]
+    parts += [call(arguments="}"), call(name=None, arguments=""), delta("tool_calls") + DONE]
+    reply = read(0, *enumerate(parts, 1))
+    assert (list(reply.chunks_s), reply.output_tokens) == ([2, 3, 5, 6], 4)
+
+
 def test_tokens_that_share_a_chunk_share_its_gap():
     chunks = [(1, delta(content="a")), (3, delta(content="b c")), (5, delta("length", content="d"))]
     found = summarise(Log(0, 5, [read(0, *chunks, (5, usage(9, 5)))]), Targets())

@@ -64,6 +64,7 @@ def test_smollm_equals_transformers(smollm):
         api = serve.ready(smollm)
         assert "Warning: no page can be stored" in serve.log
         assert "Warning: Mooncake listens" not in serve.log
+        assert "Tool calls: built-in" in serve.log
         check_hits(api)
         check_chat(api, AutoTokenizer.from_pretrained(smollm))
         check_workers_and_stop(api, serve, with_mooncake=False)

@@ -79,6 +79,31 @@ def test_a_client_that_states_a_long_timeout_and_leaves_early_is_set_aside_but_n
     assert not counts["overloaded"]
 
 
+def test_keep_alives_leave_an_overload_its_limit_on_waits():
+    ended = play(arrivals(2 / PROMPT_S, 80, client=client(18, waits_for="any_bytes")), 80)
+    counts = outcomes(ended)
+    assert counts["completed"] >= 0.95 * 80 / PROMPT_S
+    assert counts["overloaded"] > counts["abandoned"]
+    # One whose prompt has started is kept alive to its end.
+    assert max(each.ttft_s or 0 for each in ended) < 18 + 2 * PROMPT_S
+
+
+def test_clients_that_keep_alives_have_held_do_not_prevent_later_refusals():
+    terms = client(18, waits_for="any_bytes")
+    ended = play(arrivals(1, 150, prompt_tokens=1024, client=terms), 150)
+    assert any(each.ttft_s and each.ttft_s > 25 for each in ended)
+    late = [each for each in ended if each.sent_s > 90]
+    assert max(each.ttft_s or 0 for each in late) < 22
+    assert outcomes(late)["overloaded"] > outcomes(late)["abandoned"]
+
+
+def test_keep_alives_hold_a_read_timeout_off_through_a_long_prompt_and_a_short_queue():
+    for waits_for, outcome in (("any_bytes", "completed"), ("first_token", "abandoned")):
+        terms = client(16, waits_for=waits_for)
+        ended = play([at(delay_s, 7000, client=terms) for delay_s in (0, 0.1)])
+        assert outcomes(ended) == {outcome: 2}
+
+
 def test_the_target_bounds_the_wait_but_refuses_no_long_prompt_on_idle_workers():
     ended = play([at(0, 4000), *arrivals(3 / PROMPT_S, 50, from_s=20)], ttft_target=3)
     long, *others = ended

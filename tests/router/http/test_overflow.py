@@ -12,6 +12,7 @@ CLAUDE_CODE_COUNTS = re.compile(r"prompt is too long[^0-9]*(\d+)\s*tokens?\s*>\s
 CLAUDE_CODE_OUTPUT = re.compile(
     r"input length and `max_tokens` exceed context limit: (\d+) \+ (\d+) > (\d+)"
 )
+LANGCHAIN = re.compile("prompt is too long|context_length_exceeded")
 LITELLM = re.compile(r"this model's maximum context length is|model's maximum context limit", re.I)
 
 
@@ -23,7 +24,7 @@ def overflow_of(reply):
     assert reply.status_code == 400
     error = reply.json()["error"]
     assert error["code"] == "context_length_exceeded"
-    assert LITELLM.search(error["message"])
+    assert LITELLM.search(error["message"]) and LANGCHAIN.search(error["message"])
     return error["message"]
 
 
