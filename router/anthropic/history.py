@@ -31,12 +31,12 @@ from router.api.fields import JsonObject
 from router.text.chat import ChatMessage, ReasoningEffort
 
 
-class UserTurn(JsonObject):
+class UserMessageParam(JsonObject):
     role: Literal["user"]
     content: Annotated[list[UserBlock], Field(min_length=1, fail_fast=True), or_text(UserBlock)]
 
 
-class AssistantTurn(JsonObject):
+class AssistantMessageParam(JsonObject):
     role: Literal["assistant"]
     content: Annotated[list[AssistantBlock], Field(fail_fast=True), or_text(AssistantBlock)]
 
@@ -45,14 +45,14 @@ class EffortConfig(JsonObject):
     effort: ReasoningEffort | None = None
 
 
-class SystemTurn(JsonObject):
+class SystemMessageParam(JsonObject):
     role: Literal["system"]
     content: Annotated[list[SystemBlock], Field(fail_fast=True), or_text(SystemBlock)] = Field([])
     clear_at: Literal["never", "next_user_message"] = "never"
     output_config: EffortConfig = EffortConfig()
 
 
-_Turn = UserTurn | AssistantTurn | SystemTurn
+_Turn = UserMessageParam | AssistantMessageParam | SystemMessageParam
 AnyTurn = Annotated[_Turn, tagged(_Turn, "role")]
 
 
@@ -66,9 +66,9 @@ def chat_messages(turns: Sequence[AnyTurn]) -> Iterator[ChatMessage]:
             continue
         for index in indices:
             turn, param = turns[index], f"messages[{index}]"
-            if isinstance(turn, UserTurn):
+            if isinstance(turn, UserMessageParam):
                 yield from _user_messages(turn.content, param)
-            elif isinstance(turn, SystemTurn):
+            elif isinstance(turn, SystemMessageParam):
                 text = lines(block.text for block in turn.content if isinstance(block, TextBlock))
                 if text and (turn.clear_at == "never" or index >= last_user):
                     yield ChatMessage("system", text, param=param)

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from router.anthropic.blocks import TextBlocks, lines
-from router.anthropic.history import AnyTurn, EffortConfig, SystemTurn, chat_messages
+from router.anthropic.history import AnyTurn, EffortConfig, SystemMessageParam, chat_messages
 from router.anthropic.offered_tools import OfferedTools
 from router.anthropic.tools import AnthropicToolChoice, AnyTool, DefinedTool
 from router.api.bounds import (
@@ -98,7 +98,9 @@ class CountTokensBody(JsonObject):
         """Claude Code turns thinking off by leaving that field out, and still sends an effort."""
         if self.thinking.type == "disabled":
             return "none"
-        later = (turn.output_config for turn in self.messages if isinstance(turn, SystemTurn))
+        later = (
+            turn.output_config for turn in self.messages if isinstance(turn, SystemMessageParam)
+        )
         stated = [config.effort for config in (self.output_config, *later) if config.effort]
         return stated[-1] if stated else "high"  # Anthropic's default
 

@@ -37,8 +37,12 @@ class MessagesSerializer:
         self, shows_thinking: bool, request: TokenizedRequest, model: str, tokenizer: Tokenizer
     ) -> None:
         self._shows_thinking = shows_thinking
-        self._head = {"id": f"msg_{request.id}", "type": "message", "role": "assistant"}
-        self._head["model"] = model
+        self._head: Json = {
+            "id": f"msg_{request.id}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+        }
         self._stop: Json = {"stop_reason": None, "stop_sequence": None}
         self._blocks: list[str] = []  # of an unstreamed reply, as JSON
         self._index = -1  # of a stream's latest block
