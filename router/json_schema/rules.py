@@ -10,6 +10,7 @@ from router.json_schema.work import work_of
 from wire.grammars import COSTLY
 
 MAX_GRAMMAR_CHARS = 1 << 20
+MAX_DISTINCT_SCHEMAS = 250  # llguidance numbers a grammar's parts in one byte
 # Of one schema. They bound the stack that compiling it takes; see engine/sampling/grammar_trial.py.
 MAX_SCHEMA_CHARS = 1 << 18
 MAX_SCHEMA_OBJECTS = 5000
@@ -37,6 +38,11 @@ class JsonRules:
     def __init__(self) -> None:
         self._work = 0.0
         self._given_chars = self._chars = 0
+        self._texts: set[str] = set()
+
+    @property
+    def distinct_schemas(self) -> int:
+        return len(self._texts)
 
     @property
     def last_lines(self) -> str:
@@ -60,9 +66,14 @@ class JsonRules:
 
     def of_enforceable(self, document: dict[str, Any], param: str) -> str:
         text = json.dumps(document | {"x-guidance": _LAYOUT})
-        self._chars += len(text)
-        _check_total(self._chars, param)
-        self.count_work(document)
+        if text not in self._texts:
+            self._texts.add(text)
+            self._chars += len(text)
+            _check_total(self._chars, param)
+            self.count_work(document)
+        if len(self._texts) > MAX_DISTINCT_SCHEMAS:
+            message = f"{param}: At most {MAX_DISTINCT_SCHEMAS} different schemas can be enforced."
+            raise ApiError(400, message, param)
         return f"%json {text}"
 
     def count_work(self, document: dict[str, Any]) -> None:

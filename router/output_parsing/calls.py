@@ -229,7 +229,7 @@ class CallReader:
         for closer in self._closers:
             if (yield from text.take(closer)):
                 is_closed = True
-                yield from text.spaces()
+                yield from text.few_spaces()
         is_last = is_closed and (
             (yield from text.has_stopped()) or (yield from self.is_at_opener())
         )

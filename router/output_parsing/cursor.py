@@ -12,7 +12,7 @@ Waits = Generator[None, None, T]  # yields whenever it needs more text
 
 _SPACES = re.compile(r"\s*")
 # Every repetition is bounded, so a marker that is waiting for more is cheap to try again.
-_GAP = r"\s{0,16}"
+_GAP = r"\s{0,32}"
 _FIELDS = {
     "$name": rf"{_GAP}(?P<name>[A-Za-z0-9_.-]{{1,160}}+)",
     "$key": r'(?P<key>[^<>"\n/][^<>"\n]{0,255})',
@@ -31,6 +31,9 @@ class Marker(NamedTuple):
     lead: str  # what it always begins with
     pattern: regex.Pattern[str]
     is_open_ended: bool  # more text could lengthen a match
+
+
+_FEW_SPACES = Marker("", regex.compile(_GAP), is_open_ended=True)
 
 
 @functools.cache
@@ -125,6 +128,10 @@ class Cursor:
 
     def spaces(self) -> Waits[str]:
         return self.run(_SPACES)
+
+    def few_spaces(self) -> Waits[None]:
+        """For looking ahead, since what is gone back over is read again in one step."""
+        yield from self.take_marker(_FEW_SPACES)
 
     def run(self, characters: re.Pattern[str]) -> Waits[str]:
         parts = [self.arrived(characters)]

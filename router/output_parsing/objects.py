@@ -8,6 +8,9 @@ strings, and brackets that are left open where the call ends. It guesses at noth
 import json
 import re
 from collections.abc import Callable
+from contextlib import suppress
+
+from pydantic_core import from_json
 
 from router.output_parsing.cursor import Cursor, Waits, up_to
 from router.output_parsing.segments import MalformedCall
@@ -15,6 +18,7 @@ from router.output_parsing.segments import MalformedCall
 MAX_DEPTH = 128
 CLOSERS = {"{": "}", "(": ")"}  # of an object
 
+_MOST_REPAIRED_CHARS = 8192  # in one step of the event loop
 _WORD = re.compile(r"[\w$.+-]*")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
@@ -149,6 +153,11 @@ class ObjectReader:
 
 def as_json(written: str) -> str | None:
     """Of text that is all there, and is one value."""
+    with suppress(ValueError):
+        from_json(written.encode(), allow_inf_nan=False)
+        return written.strip()
+    if len(written) > _MOST_REPAIRED_CHARS:
+        return None
     text, parts = Cursor(written.strip()), list[str]()
 
     def read() -> Waits[None]:

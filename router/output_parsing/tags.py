@@ -73,7 +73,7 @@ class TagReader:
         text = self._text
         yield from text.take(self._after_start)
         place = text.place()
-        yield from text.spaces()
+        yield from text.few_spaces()
         is_nested = self._syntax.nests and (yield from text.sees_marker(self._start))
         is_json = "string" not in shape.types and (yield from text.peek()) in ("{", "[")
         if is_nested and not shape.is_enforced:
@@ -132,7 +132,7 @@ class TagReader:
             after = text.place()
             if shape.is_enforced or self._syntax.nests:
                 return True
-            yield from text.spaces()
+            yield from text.few_spaces()
             fits = (yield from text.sees_marker(self._start)) or not (yield from text.peek())
             if fits or (yield from self._bounds.is_at_call_end()):
                 text.go_back(after)

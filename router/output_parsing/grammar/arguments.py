@@ -9,7 +9,7 @@ import re
 from typing import Any
 
 from router.json_schema.rewrite import DEFINITIONS
-from router.json_schema.rules import Schema
+from router.json_schema.rules import MAX_DISTINCT_SCHEMAS, Schema
 from router.output_parsing.cursor import marker
 from router.output_parsing.formats import JSON, ObjectSyntax, TagSyntax, argument_fields
 from router.output_parsing.grammar.lark import ANY_TEXT, LarkWriter
@@ -38,7 +38,9 @@ class ArgumentsWriter:
             self._lark.json.count_work(document)
         self._definitions, self._values = document.pop("$defs", {}), {}
         syntax, root = self._syntax, self._flat(document)
-        if syntax == JSON or root is None or not _is_plain_object(root):
+        # Each value may need a schema of its own, and enough must be left for the other tools.
+        is_crowded = self._lark.json.distinct_schemas > MAX_DISTINCT_SCHEMAS // 3
+        if syntax == JSON or is_crowded or root is None or not _is_plain_object(root):
             return self._json(document), None
         if not root.get("properties") and root.get("additionalProperties") is not False:
             return self.free(), None
@@ -156,6 +158,7 @@ class ArgumentsWriter:
             types = {types} if isinstance(types, str) else set(types)
             values = [branch["const"]] if "const" in branch else branch.get("enum", [])
             is_listed = isinstance(values, list) and values and len(branch.keys() - {"type"}) == 1
+            only_type = {"type": branch.get("type")}
             if not types <= {"string", "null"}:
                 return [], False
             if is_listed and all(
@@ -164,9 +167,9 @@ class ArgumentsWriter:
                 strings = [value for value in values if value is not None and "string" in types]
                 texts += map(json.dumps, strings)
                 is_nullable |= None in values and "null" in types
-            elif "type" in branch and branch.keys() <= {"type", "minLength", "maxLength"}:
-                least, most = branch.get("minLength", 0), branch.get("maxLength", "")
-                texts += [f"/(?s:.{{{least},{most}}})/"] * ("string" in types)
+            # Counting further, beside the end marker, would exhaust llguidance's lexer.
+            elif "type" in branch and branch in ({**only_type, "minLength": 1}, only_type):
+                texts += ["/(?s:.+)/" if "minLength" in branch else ANY_TEXT] * ("string" in types)
                 is_nullable |= "null" in types
             else:
                 return [], False

@@ -21,8 +21,6 @@ from router.output_parsing.marked import Thinking
 from router.output_parsing.shapes import ValueShape
 from router.text.chat import ChatTool
 
-# llguidance counts tokens only up to a marker that is a token itself.
-_BUDGET_CHARS_PER_TOKEN = 4
 _JSON_LEXEMES = re.compile(r'"[^"]*"|[:,] |.')
 _NO_MARKERS = ReasoningFormat("", "")
 
@@ -102,11 +100,16 @@ class GrammarWriter:
                 return ""
             return f"({self._message('analysis', self._within(ANY_TEXT, budget_tokens))})?"
         end = markers.end + markers.text_start
-        if lark.begins_with_token(end):
-            thought = f"{self._within(lark.without(end), budget_tokens)} {lark.literal(end)}"
+        text = lark.without(end)
+        if lark.begins_with_token(end) or budget_tokens == 0:
+            thought = f"{self._within(text, budget_tokens)} {lark.literal(end)}"
+        elif budget_tokens is None:
+            thought = lark.followed_by(text, end)
         else:
-            most = "" if budget_tokens is None else _BUDGET_CHARS_PER_TOKEN * budget_tokens
-            thought = lark.followed_by(lark.without(end, text=f"/(?s:.{{0,{most}}})/"), end)
+            # A lexeme that runs out of tokens counts as matched, unless another outlasts it.
+            ended = self._within(f"{text} {json.dumps(end)}", budget_tokens, "ended_thought")
+            cut = self._within(text, budget_tokens + 1)
+            thought = f"({ended} | {cut} {lark.literal(end)})"
         thought += r" /\n\n?/?"
         if thinking is Thinking.BEGUN:
             return thought
@@ -115,12 +118,12 @@ class GrammarWriter:
         alone = f" | {lark.literal(end)}" * lark.begins_with_token(end)
         return f"({lark.one_of(starts)} {thought}{alone})?"
 
-    def _within(self, text: str, budget_tokens: int | None) -> str:
+    def _within(self, text: str, budget_tokens: int | None, name: str = "thought") -> str:
         if budget_tokens is None:
             return text
         if budget_tokens:
-            self._lark.rule(text, f"thought[max_tokens={budget_tokens}]")
-        return "thought" if budget_tokens else ""
+            self._lark.rule(text, f"{name}[max_tokens={budget_tokens}]")
+        return name if budget_tokens else ""
 
     def _message(self, channel: str, text: str) -> str:
         header = self._lark.literal(f"{CHANNEL}{channel}{MESSAGE}")

@@ -1,5 +1,6 @@
 """Whatever a grammar admits, the parser reads as calls whose arguments fit their schemas."""
 
+import json
 import random
 
 import jsonschema
@@ -15,9 +16,10 @@ CLOSED = {"additionalProperties": False}
 TREE = {"type": "object", "properties": {"v": SHORT, "kids": {"$ref": "#/$defs/kids"}}} | CLOSED
 DEFINITIONS = {"$defs": {"kids": {"type": "array", "items": TREE}, "unit": {"enum": ["1", "true"]}}}
 PROPERTIES = {
-    "text": SHORT | {"minLength": 2},
+    "text": {"type": "string", "minLength": 1},
+    "short": SHORT | {"minLength": 2},
     "Unit": {"$ref": "#/$defs/unit"},
-    "maybe": {"anyOf": [SHORT, {"type": "null"}]},
+    "maybe": {"anyOf": [{"type": "string"}, {"type": "null"}]},
     "either": {"anyOf": [SHORT, {"type": "integer", "minimum": 1, "maximum": 9}]},
     "code": {"type": "string", "pattern": "^[0-9]{2}$"},
     "word": {"enum": ["null", "a\nb", None]},
@@ -39,6 +41,18 @@ SPELLED = (
 )
 
 
+def end_of_text(turn, matcher):
+    for end in ("\n</parameter>", "</parameter>", "</param>", "</"):
+        token_ids = turn.encode(end)
+        if (
+            matcher.validate_tokens(token_ids) == len(token_ids)
+            and json.dumps(end)[1:-1] in turn.plan.grammar
+        ):
+            assert matcher.consume_tokens(token_ids)
+            return token_ids
+    return []
+
+
 def random_output(turn, start, draws):
     """None if it goes on too long. It leans to markers and brackets, or few would end."""
     matcher, token_ids = start.deep_copy(), []
@@ -48,6 +62,9 @@ def random_output(turn, start, draws):
             return token_ids
         allowed = np.flatnonzero(np.frombuffer(matcher.compute_logit_bias(), np.uint8)).tolist()
         allowed = [each for each in allowed if each != 2]
+        if len(allowed) > 150 and draws.random() < 0.2:  # free text, which must end some time
+            token_ids += end_of_text(turn, matcher)
+            continue
         leaning = [each for each in allowed if each in likely and draws.random() < 0.3]
         token_ids.append(draws.choice(leaning or allowed))
         assert matcher.consume_token(token_ids[-1])
@@ -132,16 +149,31 @@ def test_a_constrained_answer_holds_no_calls():
 def test_reasoning_ends_at_its_budget_and_the_answer_is_free():
     final = "<|end|><|start|>assistant<|channel|>final<|message|>"
     for template, start, end, most_chars in (
-        ("qwen3", "<think>", "</think>", 5),
-        ("qwen3_8", "", "</think>", 5),
-        ("gemma4", "<|channel>thought\n", "<channel|>", 5),
-        ("gptoss", "<|channel|>analysis<|message|>", final, 5),
-        (SPELLED, "", "</think>", 20),
+        ("qwen3", "<think>", "</think>", 20),
+        ("qwen3_8", "", "</think>", 20),
+        ("gemma4", "<|channel>thought\n", "<channel|>", 20),
+        ("gptoss", "<|channel|>analysis<|message|>", final, 20),
+        (SPELLED, "", "</think>", 21),
     ):
-        turn = Turn(template, [LOOSE], budget_tokens=5)
+        turn = Turn(template, [LOOSE], budget_tokens=20)
         for chars in (0, most_chars, most_chars + 1):
             output = f"{start}{'x' * chars}{end}A long enough answer."
             assert turn.admits(output) == (chars <= most_chars), (template, chars)
     turn = Turn("qwen3_8", [LOOSE], budget_tokens=0)
     assert turn.admits("</think>" + xml("loose", x=1)) and not turn.admits("x</think>")
     assert not Turn("qwen3_8", budget_tokens=5, reasoning_effort="none").plan.grammar
+
+
+def test_many_different_schemas_compile_or_are_refused_by_name():
+    def tools(count):
+        bounds = [{"type": "integer", "minimum": least} for least in range(3 * count)]
+        properties = [dict(zip("abc", bounds[3 * at :], strict=False)) for at in range(count)]
+        return [function(f"f{at}", each, True) for at, each in enumerate(properties)]
+
+    turn = Turn("qwen3_coder", tools(128))
+    assert turn.admits(xml("f1", a=3)) and not turn.admits(xml("f1", a=2))
+    last = '<tool_call>\n<function=f127>\n{"a": 381}</function>\n</tool_call>'
+    assert turn.admits(last) and turn.reply(last).calls == [("f127", {"a": 381})]
+    assert Turn("qwen2_5", tools(250)).admits("Hi")
+    with pytest.raises(ApiError, match=r"^tools: At most 250"):
+        Turn("qwen2_5", tools(251))
