@@ -28,7 +28,7 @@ class ResponsesAdapter:
     def error_body(self, error: ApiError) -> Json:
         """Shared code calls a chat's history "messages"."""
         body = error.body()
-        if error.param == "messages":
+        if error.param == "messages" and error.code != "unsupported_parameter":
             message = re.sub("^messages", "input", str(error))
             body["error"] |= {"param": "input", "message": message}
         return body

@@ -44,7 +44,9 @@ _HOSTED_ITEMS = (
     "video_read_call_output",
     "web_search_call",
 )
-_NOT_STORED = "This server stores no items. Send the item itself, as clients do when store is false"
+_NOT_STORED = (
+    "No items are stored. Send the item itself, which a client does once you set store to false"
+)
 _REFUSALS = {
     "item_reference": _NOT_STORED,
     "compaction": "Only its provider can read this item; send a summary as a message",
@@ -162,6 +164,7 @@ _MODELS: dict[str, type[JsonObject]] = {
     "function_call_output": CallOutputItem,
     "custom_tool_call_output": CallOutputItem,
     "additional_tools": AdditionalToolsItem,
-} | dict.fromkeys(_HOSTED_ITEMS, HostedItem)
+    **dict.fromkeys(_HOSTED_ITEMS, HostedItem),
+}
 
 InputItem = Annotated[JsonObject, by_type(_MODELS, _REFUSALS, default="message")]
