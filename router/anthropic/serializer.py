@@ -50,7 +50,7 @@ class MessagesSerializer:
         self._hidden_reasoning: list[str] = []  # of that block
 
     def opening_events(self, usage: TokenUsage) -> str:
-        message = self._head | {"content": [], **self._stop, "usage": _usage_counts(usage)}
+        message: Json = {**self._head, "content": [], **self._stop, "usage": _usage_counts(usage)}
         return typed_event({"type": "message_start", "message": message})
 
     def keepalive_events(self) -> str:
