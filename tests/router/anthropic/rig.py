@@ -21,6 +21,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
 PDF = {"type": "document", "source": {"type": "url", "url": "http://localhost/a.pdf"}}
 
 _EVENT = TypeAdapter(replies.MessagesEvent)
+_ERROR = TypeAdapter(replies.AnthropicErrorReply)
 
 
 def text(content, **more):
@@ -64,7 +65,7 @@ def events_in(stream_text):
 
 
 def error_in(reply):
-    parsed = TypeAdapter(replies.AnthropicErrorReply).validate_json(reply.text)
+    parsed = _ERROR.validate_json(reply.text)
     assert reply.headers["request-id"] == reply.headers["x-request-id"]
     return parsed["error"]
 
