@@ -108,7 +108,7 @@ class Grammar:
 def _cause_of(error: str) -> str:
     """Without the grammar that it quotes and the place in that, which mean nothing to a client."""
     cause = re.split(r"\n\s*\d+ \| |\n<state>", error, maxsplit=1)[0]
-    cause = re.sub(r"^at \d+\(\d+\): |\n *\^+(?=\n)", "", cause)
+    cause = re.sub(r"^(?:(?:at )?\d+\(\d+\): )+|\n *\^+(?=\n)", "", cause)
     cause = re.sub(r"oneOf constraints are not.*", "the branches of a oneOf may overlap", cause)
     return " ".join(cause.replace("NoExtensionBias", "no text satisfies it").split())[
         -_MOST_CAUSE_CHARS:

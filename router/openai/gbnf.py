@@ -6,8 +6,10 @@ grammar into lexemes, which never give a character back.
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Iterator
+
+from router.openai.lexemes import MAX_LEXEME_PARTS, parts_of, written_out
 
 _NAME = r"[A-Za-z0-9_-]++"
 _TOKEN = re.compile(
@@ -24,11 +26,11 @@ _Token = tuple[str, str]  # its kind and its text
 
 
 def gbnf_as_lark(gbnf: str) -> str:
-    """Raises ValueError. A rule that leads to no recursion becomes one lexeme, which is faster."""
+    """Raises ValueError. A small rule without recursion becomes one lexeme, which is faster."""
     rules = _rules_of(gbnf)
-    regular = _regular_rules(rules)
+    lexemes = _lexemes_among(rules)
     # Lark tells lexemes from rules by the case of their names.
-    names = {name: f"R{at}" if name in regular else f"r{at}" for at, name in enumerate(rules)}
+    names = {name: f"R{at}" if name in lexemes else f"r{at}" for at, name in enumerate(rules)}
     lines = [f"{names[name]}: {' '.join(_spelled(body, names))}" for name, body in rules.items()]
     return "\n".join([f"start: {names[_ROOT]}", *lines])
 
@@ -54,21 +56,17 @@ def _rules_of(gbnf: str) -> dict[str, list[_Token]]:
     return rules
 
 
-def _regular_rules(rules: dict[str, list[_Token]]) -> set[str]:
-    used = {name: {text for kind, text in body if kind == "name"} for name, body in rules.items()}
-    users = defaultdict(list)
-    for name, others in used.items():
-        for other in others:
+def _lexemes_among(rules: dict[str, list[_Token]]) -> set[str]:
+    own_parts, uses = {}, {}
+    for name, body in rules.items():
+        uses[name] = Counter(text for kind, text in body if kind == "name")
+        for other in uses[name]:
             if other not in rules:
                 raise ValueError(f"The rule {other!r:.80} is not defined")
-            users[other].append(name)
-    regular = [name for name, others in used.items() if not others]
-    for name in regular:  # it grows
-        for user in users[name]:
-            used[user].remove(name)
-            if not used[user]:
-                regular.append(user)
-    return set(regular)
+        syntax = "".join(text if kind in ("count", "operator") else "x" for kind, text in body)
+        own_parts[name] = parts_of(syntax) + ("|" in syntax)
+    parts = written_out(own_parts, uses)
+    return {name for name, count in parts.items() if count <= MAX_LEXEME_PARTS}
 
 
 def _spelled(body: list[_Token], names: dict[str, str]) -> Iterator[str]:

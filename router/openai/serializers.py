@@ -104,7 +104,7 @@ class OpenAISerializer(ABC):
     def closing_events(self, usage: TokenUsage) -> str:
         if not self._include_usage:
             return _DONE
-        last = self._head | {"choices": []} | self._usage_fields(usage)
+        last: Json = self._head | {"choices": []} | self._usage_fields(usage)
         return data_event(to_json(last)) + _DONE
 
     async def add_choice(self, choice: OutputDelta) -> None:

@@ -17,6 +17,7 @@ from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi.checks import content_type_conformance, response_schema_conformance
 
+from router.openai.structured_outputs import ConstraintFields
 from tests.models import TINY_VOCAB, random_prompt
 from tests.router.tool_formats import teach_format
 
@@ -24,6 +25,7 @@ EXAMPLES = int(os.environ.get("KVRELAY_TEST_EXAMPLES", 20))
 CHECKS = [not_a_server_error, content_type_conformance, response_schema_conformance]
 CONTEXT_TOKENS = 1024
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
+NULL = {"type": "null"}
 
 
 def integers(least, most):
@@ -52,14 +54,21 @@ def narrowed(document):
         "min_tokens": integers(0, 2),
         "stop_token_ids": ids,
     }
+    # Most of these conflict with one another, and few texts are a regex or a grammar.
+    unused = dict.fromkeys(ConstraintFields.model_fields.keys() - {"response_format"}, NULL)
+    cut = {"truncate_prompt_tokens": {"enum": [None, -1, 9]}}
+    shared |= unused | cut | {"min_new_tokens": integers(0, 2)}
+    shared |= {"prompt_logprobs": NULL, "spaces_between_special_tokens": NULL}
+    chat = {"continue_final_message": NULL, "reasoning_effort": NULL}
     prompts = {"anyOf": [text, ids, lists(text), lists(ids)]}
     for name, rules in {
         "CompletionBody": shared | {"prompt": prompts},
         "ChatBody": shared
-        | {"reasoning_effort": {"type": "null"}, "tools": lists(tool) | {"maxItems": 1}},
+        | chat
+        | {"separate_reasoning": NULL, "tools": lists(tool) | {"maxItems": 1}},
         "Detokenize": {"model": shared["model"], "tokens": ids},
         "TokenizeText": {"model": shared["model"]},
-        "TokenizeChat": {"model": shared["model"], "reasoning_effort": {"type": "null"}},
+        "TokenizeChat": {"model": shared["model"]} | unused | cut | chat,
         "Message": {"content": {"anyOf": [text, lists(part)]}},
     }.items():
         schemas[name]["properties"] |= rules

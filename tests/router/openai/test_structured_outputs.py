@@ -69,6 +69,7 @@ def test_a_grammar_admits_its_language():
         ('root ::= start .\nstart ::= "a"{ 1, }', "(?s)a+."),
         ("root ::= [-a] [a-b-1] [b-]", "[-a][ab1-][b-]"),
         ('root ::= "(" root ")" | leaf\nleaf ::= [ab]', r"[ab]|\([ab]\)"),
+        ('root ::= a | "b"\na ::= ' + '("1" "1" "1" "1")? ' * 501 + '"a"', "a|b"),
         ('start: "(" start ")" | LEAF // }\nLEAF: /[ab]{1}/ # {', r"[ab]|\([ab]\)"),
         ('%import common.INT\nstart: "-" INT "}"?', "-1+"),
         ('start: %json {"enum": [1, "}", "a"]}', '1|"a"'),
@@ -128,6 +129,7 @@ def test_a_bad_or_conflicting_constraint_is_named(shared_rig):
     def inside(name, value):
         return {"structured_outputs": {name: value}}, f"structured_outputs.{name}"
 
+    doubling = "".join(f"A{n}: A{n + 1} A{n + 1}\n" for n in range(9))
     forced = {"tools": TOOLS, "tool_choice": "required"}
     seen = len(shared_rig.decode.submits)
     for (fields, param), cause in [
@@ -140,6 +142,11 @@ def test_a_bad_or_conflicting_constraint_is_named(shared_rig):
         (inside("regex", r"(a)\1"), "back-references"),
         (inside("regex", "a\\"), "backslash"),
         (inside("regex", "a" * (MAX_SCHEMA_CHARS + 1)), "at most"),
+        (inside("regex", "b" + "a?" * 2001), "2000 groups"),
+        (inside("grammar", f"start: /b{'(a|)' * 2001}/"), "2000 groups"),
+        (inside("grammar", f"start: A0\n{doubling}A9: /a|/"), "'A0' has over 500"),
+        (inside("grammar", f"start: a\na[lazy]: {'B ' * 501}\nB: [/a/]"), "'a' has over 500"),
+        (inside("grammar", 'start: %lark {A: "a" A?\nstart: A}'), "recursion"),
         (inside("choice", []), "at least 1"),
         (inside("choice", ["a" * 1000] * 1000), "in all"),
         (inside("grammar", 'rule ::= "a"'), "root"),
