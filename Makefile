@@ -1,5 +1,5 @@
 # Every target does its own set-up, into .venv. Pass flags as ARGS="...".
-.PHONY: serve test test-quick test-kernels lint proto
+.PHONY: serve test test-quick test-kernels test-agents lint proto
 .NOTPARALLEL:
 
 BIN := .venv/bin
@@ -30,6 +30,13 @@ test-quick: $(DONE)-dev $(DONE)-mooncake $(DONE)-tools
 test-kernels: $(DONE)-dev
 	TRITON_INTERPRET=1 $(BIN)/pytest tests/gpu $(ARGS)
 
+# The agents send telemetry and run commands, so everything runs in a network namespace that has
+# only loopback. The tokenizer is downloaded first.
+test-agents: $(DONE)-dev $(DONE)-agents
+	$(BIN)/python -c 'from tests.agents.model import base_folder; base_folder()'
+	HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= unshare --net $$([ "$$(id -u)" = 0 ] || echo --map-root-user) \
+		sh -c 'PATH=$$PATH:/usr/sbin ip link set lo up && exec "$$@"' - $(BIN)/pytest tests/agents $(ARGS)
+
 lint: $(DONE)-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -47,5 +54,5 @@ $(DONE)-venv:
 $(DONE)-package: $(DONE)-venv pyproject.toml setup.py $(wildcard engine/kernels/csrc/*)
 	@scripts/setup package && touch $@
 
-$(DONE)-dev $(DONE)-mooncake $(DONE)-tools: $(DONE)-%: pyproject.toml scripts/setup | $(DONE)-package
+$(DONE)-dev $(DONE)-mooncake $(DONE)-tools $(DONE)-agents: $(DONE)-%: pyproject.toml scripts/setup | $(DONE)-package
 	@scripts/setup $* && touch $@
