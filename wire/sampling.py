@@ -21,3 +21,4 @@ class SampledToken:
     logprob: float = 0.0
     top_ids: tuple[int, ...] = ()  # most likely first
     top_logprobs: tuple[float, ...] = ()
+    rank: int = 0  # only for a prompt's tokens: how many are at least as likely

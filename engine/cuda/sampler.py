@@ -41,6 +41,7 @@ class Drawn(NamedTuple):
     logprobs: Tensor  # [wanting rows] float32
     top_ids: Tensor  # [wanting rows, k] int64
     top_logprobs: Tensor  # [wanting rows, k] float32
+    ranks: Tensor  # [rows] int32 for a prompt's tokens, and otherwise empty
 
 
 def sample_on_device(
@@ -64,11 +65,12 @@ def score_on_device(
     """As if those tokens had been drawn."""
     draws = [(SamplingParams(top_logprobs=scoring.top_logprobs), 0)] * len(logits)
     token_ids = upload(torch.tensor(scoring.token_ids))
-    return _describe(token_ids, logits, draws, upload, sampler), draws
+    ranks = (logits >= logits.gather(1, token_ids[:, None])).sum(1, dtype=torch.int32)
+    return _describe(token_ids, logits, draws, upload, sampler)._replace(ranks=ranks), draws
 
 
 def tokens_of(drawn_on_host: Drawn, draws: Draws) -> list[SampledToken]:
-    token_ids, *others = (tensor.tolist() for tensor in drawn_on_host)
+    token_ids, *others, ranks = (tensor.tolist() for tensor in drawn_on_host)
     described, tokens = zip(*others, strict=True), []
     for token_id, (sampling, _) in zip(token_ids, draws, strict=True):
         if (count := sampling.top_logprobs) is None:
@@ -76,7 +78,7 @@ def tokens_of(drawn_on_host: Drawn, draws: Draws) -> list[SampledToken]:
         else:
             logprob, top_ids, top_logprobs = next(described)
             top = tuple(top_ids[:count]), tuple(top_logprobs[:count])
-            tokens.append(SampledToken(token_id, logprob, *top))
+            tokens.append(SampledToken(token_id, logprob, *top, ranks[len(tokens)] if ranks else 0))
     return tokens
 
 
@@ -84,8 +86,8 @@ def _describe(
     token_ids: Tensor, logits: Tensor, draws: Draws, upload: Upload, sampler: Sampler
 ) -> Drawn:
     wanted = {row: s.top_logprobs for row, (s, _) in enumerate(draws) if s.top_logprobs is not None}
+    nothing = token_ids[:0]
     if not wanted:
-        nothing = token_ids[:0]
-        return Drawn(token_ids, nothing, nothing, nothing)
+        return Drawn(token_ids, nothing, nothing, nothing, nothing)
     rows, count = upload(torch.tensor(list(wanted))), min(max(wanted.values()), logits.shape[1])
-    return Drawn(token_ids, *sampler.describe(logits, token_ids, rows, count))
+    return Drawn(token_ids, *sampler.describe(logits, token_ids, rows, count), nothing)

@@ -5,6 +5,7 @@ batch, makes the same draw from the same logits. Other rounding, as on another k
 moves it only where two candidates all but tie.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -41,8 +42,13 @@ def sample(
 
 
 def score(logits: torch.Tensor, scoring: Scoring) -> list[SampledToken]:
-    rows = zip(logits.numpy(), scoring.token_ids, strict=True)
-    return [_describe(row, token_id, scoring.top_logprobs) for row, token_id in rows]
+    return [
+        dataclasses.replace(
+            _describe(row, token_id, scoring.top_logprobs),
+            rank=int(np.count_nonzero(row >= row[token_id])),
+        )
+        for row, token_id in zip(logits.numpy(), scoring.token_ids, strict=True)
+    ]
 
 
 def is_greedy(sampling: SamplingParams) -> bool:

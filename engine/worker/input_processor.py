@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from engine.sampling.grammar_trial import STACK_BYTES, try_out
-from engine.sampling.grammars import Grammar, Grammars
+from engine.sampling.grammars import UNENFORCEABLE, Grammar, Grammars
 from engine.scheduler.base import RequestRejected
 from engine.worker.request_state import RequestState
 from engine.worker.router_streams import RouterStream
@@ -101,7 +101,7 @@ class InputProcessor:
         def compile_() -> _Outcome:
             cause = try_out(lark, is_abandoned) if is_costly else None
             if cause:
-                return f"The schema cannot be enforced: {cause}"
+                return f"{UNENFORCEABLE}: {cause}"
             return self._grammars.compile(lark)
 
         outcome = _run(self._costly_threads if is_costly else self._threads, compile_)

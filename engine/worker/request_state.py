@@ -162,5 +162,9 @@ class RequestState:
 
 def token_message(token: SampledToken) -> pb.Token:
     return pb.Token(
-        id=token.id, logprob=token.logprob, top_ids=token.top_ids, top_logprobs=token.top_logprobs
+        id=token.id,
+        logprob=token.logprob,
+        top_ids=token.top_ids,
+        top_logprobs=token.top_logprobs,
+        rank=token.rank,
     )

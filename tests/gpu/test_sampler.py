@@ -205,4 +205,4 @@ def test_a_greedy_batch_uploads_nothing(device):
     logits = random_logits(3)
     drawn = sample_on_device(logits.to(device), [(SamplingParams(), 0)] * 3, upload=None)
     assert torch.equal(drawn.token_ids.cpu(), logits.argmax(1))
-    assert [tensor.numel() for tensor in drawn[1:]] == [0, 0, 0]
+    assert [tensor.numel() for tensor in drawn[1:]] == [0, 0, 0, 0]

@@ -1,6 +1,5 @@
 """vLLM's and SGLang's fields on real workers, whose model is random."""
 
-import contextlib
 import json
 import re
 import shutil
@@ -11,7 +10,6 @@ import torch
 import transformers
 
 from tests.cluster.requests.test_costly_grammars import doubling
-from tests.cluster.rig import Rig
 from tests.models import random_prompt
 from tests.router.tool_formats import TOOLS, teach_format
 
@@ -24,13 +22,9 @@ term ::= [0-9] | "\\u00e9"
 """
 
 
-@pytest.fixture(scope="module")
-def rig(tiny_model):
-    with contextlib.ExitStack() as stack:
-        yield Rig(stack, tiny_model("llama3"), chunk_tokens=16)
+def test_sampled_outputs_match_their_constraints(make_rig):
+    rig = make_rig()
 
-
-def test_sampled_outputs_match_their_constraints(rig):
     def matching(regex):
         return lambda text: re.fullmatch(regex, text)
 
@@ -84,13 +78,15 @@ def test_a_constraint_that_is_wrong_or_too_costly_harms_no_worker(make_rig):
         with pytest.raises(openai.BadRequestError, match=cause) as refusal:
             rig.complete(PROMPT, 5, **SAMPLED | fields)
         assert refusal.value.param == next(iter(fields))
-        assert "ebnf" in fields or "schema" not in refusal.value.message
+        assert "schema" not in refusal.value.message
     # Written out ahead, what it forces would fill the memory.
     assert set(rig.complete(PROMPT, 5, regex="((a{1000}){1000}){1000}").text) == {"a"}
     rig.assert_drained(PROMPT)
 
 
-def test_prompt_logprobs_are_transformers(rig):
+@pytest.mark.usefixtures("either_device")
+def test_prompt_logprobs_are_transformers(make_rig):
+    rig = make_rig(chunk_tokens=16)
     model = transformers.AutoModelForCausalLM.from_pretrained(rig.folder, dtype=torch.float32)
     with torch.no_grad():
         expected = model(torch.tensor([PROMPT])).logits[0].log_softmax(-1)
@@ -106,3 +102,5 @@ def test_prompt_logprobs_are_transformers(rig):
         assert [entries[str(id_)]["rank"] for id_ in best] == [1, 2, 3]
         for id_, entry in entries.items():
             assert entry["logprob"] == pytest.approx(float(logprobs[int(id_)]), abs=1e-3)
+        own, rank = logprobs[token_id], entries[str(token_id)]["rank"]
+        assert (logprobs > own + 1e-4).sum() < rank <= (logprobs >= own - 1e-4).sum()
