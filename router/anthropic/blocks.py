@@ -1,7 +1,7 @@
 """The blocks of a request's messages, and the text that a model reads for each."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -81,10 +81,6 @@ class ToolReferenceBlock(JsonObject):
     type: Literal["tool_reference"]
     tool_name: str
 
-    @property
-    def text(self) -> str:
-        return f"[tool available: {self.tool_name}]"
-
 
 _InResult = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock | ToolReferenceBlock
 _ResultBlock = Annotated[_InResult, tagged(_InResult)]
@@ -96,10 +92,12 @@ class ToolResultBlock(JsonObject):
     content: Annotated[list[_ResultBlock], Field(fail_fast=True), or_text(_ResultBlock)] = Field([])
     is_error: bool = False
 
-    @property
-    def text(self) -> str:
+    def as_text(self, load_tool: Callable[[str], str]) -> str:
         """No chat template has a place for `is_error`."""
-        text = lines(block.text for block in self.content)
+        text = lines(
+            load_tool(block.tool_name) if isinstance(block, ToolReferenceBlock) else block.text
+            for block in self.content
+        )
         says_so = text[:5].lower() == "error"
         return f"Error: {text}" if self.is_error and not says_so else text
 

@@ -25,6 +25,7 @@ from router.anthropic.blocks import (
     UserBlock,
     lines,
 )
+from router.anthropic.offered_tools import OfferedTools
 from router.anthropic.unions import or_text, tagged
 from router.api.errors import ApiError
 from router.api.fields import JsonObject
@@ -56,7 +57,7 @@ _Turn = UserMessageParam | AssistantMessageParam | SystemMessageParam
 AnyTurn = Annotated[_Turn, tagged(_Turn, "role")]
 
 
-def chat_messages(turns: Sequence[AnyTurn]) -> Iterator[ChatMessage]:
+def chat_messages(turns: Sequence[AnyTurn], tools: OfferedTools) -> Iterator[ChatMessage]:
     last_user = max((i for i, turn in enumerate(turns) if turn.role == "user"), default=0)
     for is_assistant, run in groupby(range(len(turns)), lambda i: turns[i].role == "assistant"):
         indices = list(run)
@@ -67,11 +68,21 @@ def chat_messages(turns: Sequence[AnyTurn]) -> Iterator[ChatMessage]:
         for index in indices:
             turn, param = turns[index], f"messages[{index}]"
             if isinstance(turn, UserMessageParam):
-                yield from _user_messages(turn.content, param)
+                yield from _user_messages(turn.content, tools, param)
             elif isinstance(turn, SystemMessageParam):
-                text = lines(block.text for block in turn.content if isinstance(block, TextBlock))
-                if text and (turn.clear_at == "never" or index >= last_user):
+                is_cleared = turn.clear_at == "next_user_message" and index < last_user
+                if text := lines(_system_texts(turn.content, is_cleared, tools, param)):
                     yield ChatMessage("system", text, param=param)
+
+
+def _system_texts(
+    blocks: Sequence[SystemBlock], is_cleared: bool, tools: OfferedTools, param: str
+) -> Iterator[str]:
+    for index, block in enumerate(blocks):
+        if not isinstance(block, TextBlock):
+            yield tools.change(block, f"{param}.content[{index}]")
+        elif not is_cleared:
+            yield block.text
 
 
 def _assistant_message(blocks: Sequence[JsonObject], param: str) -> ChatMessage:
@@ -85,14 +96,17 @@ def _assistant_message(blocks: Sequence[JsonObject], param: str) -> ChatMessage:
     )
 
 
-def _user_messages(blocks: Sequence[UserBlock], param: str) -> Iterator[ChatMessage]:
+def _user_messages(
+    blocks: Sequence[UserBlock], tools: OfferedTools, param: str
+) -> Iterator[ChatMessage]:
     """Results come first, since templates expect them right after their calls."""
     has_results = any(isinstance(block, ToolResultBlock) for block in blocks)
     texts = []
     for index, block in enumerate(blocks):
         block_param = f"{param}.content[{index}]"
         if isinstance(block, ToolResultBlock):
-            yield ChatMessage("tool", block.text, tool_call_id=block.tool_use_id, param=block_param)
+            text = block.as_text(tools.load)
+            yield ChatMessage("tool", text, tool_call_id=block.tool_use_id, param=block_param)
         elif not isinstance(block, ProviderBlock):
             # Some clients send a file that a tool has read beside the result, not inside it.
             if not has_results:

@@ -1,15 +1,9 @@
-"""Works out which tools a conversation has reached, from `tools` and from its messages."""
+"""The tools that a conversation has reached, from `tools` and then from its messages."""
 
+import json
 from collections.abc import Sequence
 
-from router.anthropic.blocks import (
-    ToolByDefinition,
-    ToolByName,
-    ToolChangeBlock,
-    ToolReferenceBlock,
-    ToolResultBlock,
-)
-from router.anthropic.history import AnyTurn
+from router.anthropic.blocks import ToolByDefinition, ToolByName, ToolChangeBlock
 from router.anthropic.tools import AnyTool, DefinedTool, VersionedTool
 from router.api.bounds import MAX_TOOLS
 from router.api.errors import ApiError
@@ -17,67 +11,66 @@ from router.text.chat import ChatTool
 
 
 class OfferedTools:
-    """A deferred tool joins the end of the list once something refers to it.
+    """The list is at the start of the prompt, so no message changes it.
 
-    A removed tool stays in the list, which keeps the cached prefix, but cannot be called.
+    A message that loads or removes a tool says so in its own text, which the methods here return.
+    Call them in the order of the messages.
     """
 
-    def __init__(
-        self, tools: Sequence[AnyTool], turns: Sequence[AnyTurn], forced_name: str | None
-    ) -> None:
-        self._known: dict[str, ChatTool] = {}
-        self._is_callable: dict[str, bool] = {}  # of the listed tools, in their order
+    def __init__(self, tools: Sequence[AnyTool], forced_name: str | None) -> None:
+        self.listed: list[ChatTool] = []
+        self.unlisted: list[ChatTool] = []  # that messages have defined
+        self._deferred: dict[str, ChatTool] = {}
         self._forced_name = forced_name
         # Nobody would run that search, so the model could never find a deferred tool.
         lists_all = any(isinstance(t, VersionedTool) and t.searches_tools for t in tools)
         for index, tool in enumerate(tools):
             if isinstance(tool, DefinedTool):
-                self._known[tool.name] = tool.converted(f"tools[{index}]")
-                if lists_all or not tool.defer_loading:
-                    self._load(tool.name)
+                converted = tool.converted(f"tools[{index}]")
+                if tool.defer_loading and not lists_all:
+                    self._deferred[tool.name] = converted
+                else:
+                    self.listed.append(converted)
             elif tool.name == forced_name:
                 cause = f"Only Anthropic's servers can run {forced_name}; this server runs no tools"
                 raise ApiError(400, f"tool_choice: {cause}.", "tool_choice")
-        for index, turn in enumerate(turns):
-            for place, block in enumerate(turn.content):
-                if isinstance(block, ToolChangeBlock):
-                    self._change(block, f"messages[{index}].content[{place}]")
-                elif isinstance(block, ToolResultBlock):
-                    for inner in block.content:
-                        if isinstance(inner, ToolReferenceBlock):
-                            self._load(inner.tool_name)
-        if forced_name:
-            self._load(forced_name)
+        self._is_callable = {tool.name: True for tool in self.listed}
 
-    @property
-    def listed(self) -> list[ChatTool]:
-        return [self._known[name] for name in self._is_callable]
-
-    @property
-    def callable_names(self) -> list[str] | None:
-        """None if that is all of them."""
-        if self._forced_name:
-            return [self._forced_name]
-        names = [name for name, is_callable in self._is_callable.items() if is_callable]
-        return names if len(names) < len(self._is_callable) else None
-
-    def _load(self, name: str) -> None:
-        """A history may name a tool that its client no longer has."""
-        if name in self._known:
+    def load(self, name: str) -> str:
+        """A definition is written once, so that many references cannot multiply it."""
+        if tool := self._deferred.pop(name, None):
+            # Only the list tells a model how to write a call.
+            (self.unlisted if self.listed else self.listed).append(tool)
             self._is_callable[name] = True
+            definition = json.dumps(tool.for_template["function"], ensure_ascii=False)
+            return f"[tool available: {definition}]"
+        if name not in self._is_callable:  # a history may name a tool that its client has lost
+            return f"[tool unavailable: {name}]"
+        self._is_callable[name] = True
+        return f"[tool available: {name}]"
 
-    def _change(self, block: ToolChangeBlock, param: str) -> None:
+    def change(self, block: ToolChangeBlock, param: str) -> str:
         tool = block.tool
         if isinstance(tool, ToolByName):
             name = tool.name
         elif isinstance(tool, ToolByDefinition) and isinstance(tool.definition, DefinedTool):
             name = tool.definition.name
-            self._known[name] = tool.definition.converted(f"{param}.tool.definition")
-            if len(self._known) > MAX_TOOLS:
+            self._deferred[name] = tool.definition.converted(f"{param}.tool.definition")
+            if len(self.listed) + len(self.unlisted) + len(self._deferred) > MAX_TOOLS:
                 raise ApiError(400, f"{param}: There should be at most {MAX_TOOLS} tools.", param)
         else:
-            return
+            return ""
         if block.type == "tool_addition":
-            self._load(name)
-        elif name in self._is_callable:
+            return self.load(name)
+        if name in self._is_callable:
             self._is_callable[name] = False
+        return f"[tool unavailable: {name}]"
+
+    def finish(self) -> list[str] | None:
+        """After the last message. Returns the names that may be called, or None for all."""
+        if self._forced_name:
+            if tool := self._deferred.pop(self._forced_name, None):
+                self.listed.append(tool)
+            return [self._forced_name]
+        names = [name for name, is_callable in self._is_callable.items() if is_callable]
+        return names if len(names) < len(self._is_callable) else None

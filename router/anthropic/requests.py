@@ -71,20 +71,23 @@ class CountTokensBody(JsonObject):
         return tools
 
     def to_chat(self) -> Chat:
-        messages = list(chat_messages(self.messages))
+        choice = self.tool_choice
+        tools = OfferedTools(self.tools, choice.forced_name)
+        messages = list(chat_messages(self.messages, tools))
+        callable_names = tools.finish()
         if messages and messages[-1].role == "assistant" and _is_empty(messages[-1]):
             messages.pop()  # an empty prefill
         if not messages:
             raise ApiError(400, "messages: No message has any content.", "messages")
-        last, choice = messages[-1], self.tool_choice
+        last = messages[-1]
         if system := lines(block.text for block in self.system):
             messages.insert(0, ChatMessage("system", system, param="system"))
-        tools = OfferedTools(self.tools, self.messages, choice.forced_name)
         return Chat(
             messages=messages,
             tools=tools.listed,
+            unlisted_tools=tools.unlisted,
             tool_mode=choice.mode,
-            tool_names=tools.callable_names,
+            tool_names=callable_names,
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             output_constraint=self._output_constraint(),
             reasoning_effort=self._effort(),

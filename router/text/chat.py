@@ -64,6 +64,8 @@ class Chat(NamedTuple):
     add_generation_prompt: bool = True
     # The output goes on from the last message's text. It overrides `add_generation_prompt`.
     continue_final_message: bool = False
+    # They may be called too, but a message describes each, so that the prompt's start stays cached.
+    unlisted_tools: Sequence[ChatTool] = ()
 
     @property
     def must_call(self) -> bool:
@@ -73,7 +75,7 @@ class Chat(NamedTuple):
         """Raises ApiError if the choice of tools cannot be met."""
         if self.tool_mode == "none":
             return []
-        offered = {tool.name: tool for tool in self.tools}
+        offered = {tool.name: tool for tool in (*self.tools, *self.unlisted_tools)}
         names = offered if self.tool_names is None else dict.fromkeys(self.tool_names)
         for name in names:
             if name not in offered:

@@ -201,6 +201,20 @@ def test_a_deferred_tool_can_be_called_once_it_is_referred_to():
     assert callable_names(added, defined, removed) == ["weather", "new"]
 
 
+def test_loading_a_tool_extends_the_prompt(rig):
+    rig.say(written_call("weather", city="Paris"))
+    assert rig.message(tools=[NOW]).stop_reason == "end_turn"
+    references = [{"type": "tool_reference", "tool_name": "weather"}] * 2
+    fields = {
+        "tools": [WEATHER | {"defer_loading": True}, NOW],
+        "messages": [HI, assistant(use("a")), user(result("a", references))],
+        "thinking": ADAPTIVE,
+    }
+    earlier, later = rig.prompt(tools=[NOW], thinking=ADAPTIVE), rig.prompt(**fields)
+    assert later.startswith(earlier) and later.count(json.dumps(CITY)) == 1
+    assert rig.message(**fields).content[0].input == {"city": "Paris"}
+
+
 def test_tool_choice_picks_the_grammar_and_leaves_the_prompt(rig):
     prompts = set()
     for choice, forced in [
