@@ -93,6 +93,7 @@ def test_an_image_in_a_tool_result_becomes_a_note(agent, cluster):
 
 @on_one_template
 def test_keep_alives_hold_off_the_agents_timeout(agent, cluster):
+    """The wait spans several, since Codex's timer only starts with the first."""
     agent.timeout_ms = round(1500 * KEEPALIVE_INTERVAL_S)
     wait_s = 3 * KEEPALIVE_INTERVAL_S
 
