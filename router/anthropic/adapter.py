@@ -31,8 +31,5 @@ class MessagesAdapter:
     def error_body(self, error: ApiError) -> Json:
         return error_body(error)
 
-    def error_stream(self, error: ApiError, headers: Mapping[str, str]) -> str | None:
-        return None
-
 
 ANTHROPIC_ADAPTERS: dict[str, ApiAdapter] = {MESSAGES_PATH: MessagesAdapter()}

@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from router.anthropic.signature import reasoning_in
 from router.anthropic.tools import AnyTool
-from router.anthropic.unions import or_text, tagged
+from router.api.encoded_reasoning import decode_reasoning
 from router.api.fields import JsonObject
+from router.api.unions import or_text, tagged
 from router.text.chat import ChatToolCall, omitted_note
 
 
@@ -120,7 +120,7 @@ class ThinkingBlock(JsonObject):
 
     @property
     def reasoning(self) -> str:
-        return self.thinking or reasoning_in(self.signature)
+        return self.thinking or decode_reasoning(self.signature)
 
 
 class CompactionBlock(JsonObject):

@@ -26,9 +26,9 @@ from router.anthropic.blocks import (
     lines,
 )
 from router.anthropic.offered_tools import OfferedTools
-from router.anthropic.unions import or_text, tagged
 from router.api.errors import ApiError
 from router.api.fields import JsonObject
+from router.api.unions import or_text, tagged
 from router.text.chat import ChatMessage, ReasoningEffort
 
 

@@ -1,20 +1,11 @@
-"""The replies to Anthropic's clients, as /openapi.json describes them.
-
-The router itself builds plain dicts. These allow no other field, so that tests notice a new one.
-"""
+"""The replies to Anthropic's clients, as /openapi.json describes them."""
 
 from typing import Any, Literal, NotRequired
 
-from pydantic import ConfigDict, with_config
-from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+from router.api.replies import Closed, Served
 
 
-@with_config(ConfigDict(extra="forbid"))
-class _NoOtherFields(TypedDict):
-    pass
-
-
-class AnthropicError(_NoOtherFields):
+class AnthropicError(Closed):
     type: Literal[
         "invalid_request_error",
         "authentication_error",
@@ -28,25 +19,25 @@ class AnthropicError(_NoOtherFields):
     message: str
 
 
-class AnthropicErrorReply(_NoOtherFields):
+class AnthropicErrorReply(Closed):
     """A whole reply, or a stream's last event."""
 
     type: Literal["error"]
     error: AnthropicError
 
 
-class ReplyTextBlock(_NoOtherFields):
+class ReplyTextBlock(Closed):
     type: Literal["text"]
     text: str
 
 
-class ReplyThinkingBlock(_NoOtherFields):
+class ReplyThinkingBlock(Closed):
     type: Literal["thinking"]
     thinking: str
     signature: str
 
 
-class ReplyToolUseBlock(_NoOtherFields):
+class ReplyToolUseBlock(Closed):
     type: Literal["tool_use"]
     id: str
     name: str
@@ -56,11 +47,11 @@ class ReplyToolUseBlock(_NoOtherFields):
 _ReplyBlock = ReplyTextBlock | ReplyThinkingBlock | ReplyToolUseBlock
 
 
-class ThinkingTokens(_NoOtherFields):
+class ThinkingTokens(Closed):
     thinking_tokens: int
 
 
-class MessagesUsage(_NoOtherFields):
+class MessagesUsage(Closed):
     input_tokens: int
     cache_creation_input_tokens: int
     cache_read_input_tokens: int
@@ -68,7 +59,7 @@ class MessagesUsage(_NoOtherFields):
     output_tokens_details: ThinkingTokens
 
 
-class MessagesStop(_NoOtherFields):
+class MessagesStop(Closed):
     stop_reason: Literal["end_turn", "max_tokens", "stop_sequence", "tool_use"] | None
     stop_sequence: str | None
 
@@ -80,59 +71,59 @@ class MessagesReply(MessagesStop):
     model: str
     content: list[_ReplyBlock]
     usage: MessagesUsage
-    kvrelay: NotRequired[dict[str, Any]]
+    kvrelay: NotRequired[Served]
 
 
-class MessageStartEvent(_NoOtherFields):
+class MessageStartEvent(Closed):
     type: Literal["message_start"]
     message: MessagesReply
 
 
-class BlockStartEvent(_NoOtherFields):
+class BlockStartEvent(Closed):
     type: Literal["content_block_start"]
     index: int
     content_block: _ReplyBlock
 
 
-class TextBlockDelta(_NoOtherFields):
+class TextBlockDelta(Closed):
     type: Literal["text_delta"]
     text: str
 
 
-class ThinkingDelta(_NoOtherFields):
+class ThinkingDelta(Closed):
     type: Literal["thinking_delta"]
     thinking: str
 
 
-class SignatureDelta(_NoOtherFields):
+class SignatureDelta(Closed):
     type: Literal["signature_delta"]
     signature: str
 
 
-class InputJsonDelta(_NoOtherFields):
+class InputJsonDelta(Closed):
     type: Literal["input_json_delta"]
     partial_json: str
 
 
-class BlockDeltaEvent(_NoOtherFields):
+class BlockDeltaEvent(Closed):
     type: Literal["content_block_delta"]
     index: int
     delta: TextBlockDelta | ThinkingDelta | SignatureDelta | InputJsonDelta
 
 
-class BlockStopEvent(_NoOtherFields):
+class BlockStopEvent(Closed):
     type: Literal["content_block_stop"]
     index: int
 
 
-class MessageDeltaEvent(_NoOtherFields):
+class MessageDeltaEvent(Closed):
     type: Literal["message_delta"]
     delta: MessagesStop
     usage: MessagesUsage
-    kvrelay: dict[str, Any]
+    kvrelay: Served
 
 
-class BareEvent(_NoOtherFields):
+class BareEvent(Closed):
     type: Literal["ping", "message_stop"]
 
 
@@ -147,11 +138,11 @@ MessagesEvent = (
 )
 
 
-class CountedTokens(_NoOtherFields):
+class CountedTokens(Closed):
     input_tokens: int
 
 
-class AnthropicModel(_NoOtherFields):
+class AnthropicModel(Closed):
     """OpenAI's fields and Anthropic's, for a request with an `anthropic-version` header."""
 
     id: str
@@ -164,7 +155,7 @@ class AnthropicModel(_NoOtherFields):
     lifecycle: Literal["active"]
 
 
-class AnthropicModelList(_NoOtherFields):
+class AnthropicModelList(Closed):
     object: Literal["list"]
     data: list[AnthropicModel]
     has_more: bool

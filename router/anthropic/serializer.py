@@ -5,7 +5,7 @@ from itertools import groupby
 from operator import itemgetter
 
 from router.anthropic.errors import error_body
-from router.anthropic.signature import signature_of
+from router.api.encoded_reasoning import encode_reasoning
 from router.api.errors import ApiError
 from router.api.events import new_id, typed_event
 from router.api.json_body import Json, to_json
@@ -82,7 +82,11 @@ class MessagesSerializer:
                 self._blocks.append(to_json({"type": "text", "text": text}))
             elif kind == "reasoning":
                 shown, hidden = (text, "") if self._shows_thinking else ("", text)
-                block = {"type": "thinking", "thinking": shown, "signature": signature_of(hidden)}
+                block = {
+                    "type": "thinking",
+                    "thinking": shown,
+                    "signature": encode_reasoning(hidden),
+                }
                 self._blocks.append(to_json(block))
             elif kind == "call":
                 self._blocks.append(to_json(_tool_use(text)))
@@ -127,7 +131,9 @@ class MessagesSerializer:
             return ""
         events = ""
         if self._open_kind == "reasoning":
-            events = self._delta_event("signature", signature_of("".join(self._hidden_reasoning)))
+            events = self._delta_event(
+                "signature", encode_reasoning("".join(self._hidden_reasoning))
+            )
             self._hidden_reasoning.clear()
         self._open_kind = None
         return events + typed_event({"type": "content_block_stop", "index": self._index})

@@ -58,6 +58,3 @@ class ApiAdapter(Protocol):
         """
 
     def error_body(self, error: ApiError) -> Json: ...
-
-    def error_stream(self, error: ApiError, headers: Mapping[str, str]) -> str | None:
-        """A whole stream in place of the error's status, for a client that reads it only there."""

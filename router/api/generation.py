@@ -144,7 +144,7 @@ class GenerationRunner:
         await self._send(delta)
 
     async def _send(self, delta: OutputDelta) -> None:
-        if self._params.stream:
-            await self._client.send_events(await self._serializer.delta_events(delta))
-        else:
+        if not self._params.stream:
             await self._serializer.add_choice(delta)
+        elif events := await self._serializer.delta_events(delta):  # or it stays silent
+            await self._client.send_events(events)

@@ -13,7 +13,7 @@ from router.api.limits import RequestLimits, fit
 from router.api.request import GenerationParams, GenerationRequest, TextPrompts
 from router.api.truncation import Truncator
 from router.http.auth import Caller
-from router.json_schema.rules import MAX_GRAMMAR_CHARS, OutputConstraint, whole_grammar
+from router.json_schema.rules import MAX_GRAMMAR_CHARS, whole_grammar
 from router.output_parsing.parser import PlainParser
 from router.output_parsing.plan import NewParser, OutputPlan, plan_output
 from router.text.chat import Chat
@@ -21,7 +21,6 @@ from router.text.detokenizer import Detokenizer
 from router.text.prompt import chat_prompt
 from router.text.tokenizer import Tokenizer
 from wire import relay_pb2 as pb
-from wire.grammars import COSTLY
 from wire.keys import PageKey, page_keys, root_key
 
 # Of all a request's prompts, each counted once for each of its choices.
@@ -78,7 +77,7 @@ def tokenize_request(
             log_id=caller.log_id,
             cache_salt=caller.salt(params.cache_salt),
             sampling=_sampling(params, limits.vocab_size),
-            steering=_logits_options(params, _with_trial(plan.grammar, source.output_constraint)),
+            steering=_logits_options(params, plan.grammar),
             scores_prompt=params.scores_echo or params.prompt_logprobs is not None,
             # A stop string or a tool call may end the answer here, unknown to the worker.
             unhurried=not (params.stream or params.stop or plan.may_call),
@@ -141,14 +140,6 @@ def _chat_plan(
         raise ApiError(400, message, "separate_reasoning", "unsupported_parameter")
     new_parser = partial(PlainParser, tokenizer, continues_text=chat.continue_final_message)
     return plan._replace(new_parser=new_parser)
-
-
-def _with_trial(grammar: str, constraint: OutputConstraint | None) -> str:
-    """Nothing bounds the cost of a grammar that a client wrote."""
-    is_nested = (
-        constraint and isinstance(constraint.rule, str) and constraint.rule.startswith("%lark")
-    )
-    return grammar.removesuffix(COSTLY) + COSTLY if grammar and is_nested else grammar
 
 
 def _check_prompt(

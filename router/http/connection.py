@@ -72,11 +72,7 @@ class ClientConnection:
     async def send_error(self, error: ApiError, adapter: ApiAdapter) -> None:
         if self._streaming and self.serializer:
             await self.send_events(self.serializer.error_events(error), last=True)
-        elif self._begun:
-            return
-        elif events := adapter.error_stream(error, self.request.headers):
-            await self.send_events(events, last=True)
-        else:
+        elif not self._begun:
             await self.send_json(adapter.error_body(error), error.status, error.headers)
 
     async def keep_alive(self, events: Callable[[], str], grant: Callable[[float], bool]) -> None:

@@ -10,11 +10,17 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 from typing_extensions import TypedDict
 
+from router.anthropic import replies as anthropic
+from router.anthropic.requests import CountTokensBody, MessagesBody
 from router.api.json_body import Json
 from router.http.auth import OPEN_PATHS, is_admin
 from router.openai import replies
-from router.openai.requests import UNSUPPORTED_OPTIONS, ChatBody, CompletionBody
+from router.openai.replies import ErrorReply
+from router.openai.requests import ChatBody, CompletionBody
+from router.openai.responses.replies import ResponseEvent, ResponseReply
+from router.openai.responses.requests import ResponsesBody
 from router.openai.tokenize import Detokenize, TokenizeChat, TokenizeText
+from router.openai.unsupported import UNSUPPORTED_OPTIONS
 from wire.metrics import TIERS
 
 _JSON, _EVENTS = "application/json", "text/event-stream"
@@ -34,6 +40,7 @@ class _ApiRoute(NamedTuple):
     replies: Mapping[str, Any]  # the type for each media type
     body: Any = None
     query: Mapping[str, Any] = {}
+    error: Any = ErrorReply
 
 
 _ROUTES = {
@@ -45,8 +52,31 @@ _ROUTES = {
         {_JSON: replies.Completion, _EVENTS: replies.Completion},
         CompletionBody,
     ),
-    "GET /v1/models": _ApiRoute("Lists the one model that is served.", {_JSON: replies.ModelList}),
-    "GET /v1/models/{name}": _ApiRoute("Describes that model.", {_JSON: replies.Model}),
+    "POST /v1/responses": _ApiRoute(
+        "Continues a conversation, as OpenAI's Responses API does without stored state.",
+        {_JSON: ResponseReply, _EVENTS: ResponseEvent},
+        ResponsesBody,
+    ),
+    "POST /v1/messages": _ApiRoute(
+        "Continues a conversation, as Anthropic's Messages API does.",
+        {_JSON: anthropic.MessagesReply, _EVENTS: anthropic.MessagesEvent},
+        MessagesBody,
+        error=anthropic.AnthropicErrorReply,
+    ),
+    "POST /v1/messages/count_tokens": _ApiRoute(
+        "Counts the tokens of that route's prompt.",
+        {_JSON: anthropic.CountedTokens},
+        CountTokensBody,
+        error=anthropic.AnthropicErrorReply,
+    ),
+    "GET /v1/models": _ApiRoute(
+        "Lists the names of the one model that is served. With an anthropic-version header, "
+        "it adds Anthropic's fields.",
+        {_JSON: replies.ModelList | anthropic.AnthropicModelList},
+    ),
+    "GET /v1/models/{name}": _ApiRoute(
+        "Describes that model.", {_JSON: replies.Model | anthropic.AnthropicModel}
+    ),
     "POST /tokenize": _ApiRoute(
         "Gives the tokens that a completion or a chat would begin with.",
         {_JSON: replies.Tokenized},
@@ -78,14 +108,15 @@ _ROUTES = {
 }
 _DESCRIPTION = (
     "In a body, null means absent, unknown fields are ignored, and an integer has no decimal "
-    "point. A model's generation_config.json overrides the defaults for sampling. A stream's last "
-    "event holds [DONE] or an error. A completion that would depend on one of these options is "
-    f"refused: {', '.join(UNSUPPORTED_OPTIONS)}."
+    "point. A model's generation_config.json overrides the defaults for sampling. A completion's "
+    "stream ends with [DONE] or an error. A completion that would depend on one of these options "
+    f"is refused: {', '.join(UNSUPPORTED_OPTIONS)}."
 )
 # The document keeps these names, which in the code belong to protobuf messages.
 _PUBLISHED_NAMES = {"FlushBody": "Flush", "FlushReply": "Flushed"}
 _KEYS = {
-    "apiKey": "An --api-key or a key of --tenants, if the server has either.",
+    "apiKey": "An --api-key or a key of --tenants, if the server has either. It may also be "
+    "sent as the header x-api-key.",
     "adminKey": "The --admin-key. If the server has none, it answers loopback only.",
 }
 
@@ -111,9 +142,9 @@ class _Generator(GenerateJsonSchema):
 
 def openapi_document() -> Json:
     """It is open to all, so it says nothing of this server's model or settings."""
-    kinds: list[Any] = [replies.ErrorReply]
+    kinds: list[Any] = []
     for route in _ROUTES.values():
-        kinds += [route.body, *route.replies.values(), *route.query.values()]
+        kinds += [route.body, route.error, *route.replies.values(), *route.query.values()]
     by_key, shared = TypeAdapter.json_schemas(
         [(kind, "validation", TypeAdapter(kind)) for kind in dict.fromkeys(kinds)],
         ref_template="#/components/schemas/{model}",
@@ -137,7 +168,7 @@ def _operation(path: str, route: _ApiRoute, schemas: Mapping[Any, Json]) -> Json
     def content(kinds: Mapping[str, Any]) -> Json:
         by_media = {media: schemas[kind] for media, kind in kinds.items()}
         if _EVENTS in by_media:
-            by_media[_EVENTS] = _event([by_media[_EVENTS], schemas[replies.ErrorReply]])
+            by_media[_EVENTS] = _event([by_media[_EVENTS], schemas[route.error]])
         return {"content": {media: {"schema": schema} for media, schema in by_media.items()}}
 
     parameters = [
@@ -153,7 +184,7 @@ def _operation(path: str, route: _ApiRoute, schemas: Mapping[Any, Json]) -> Json
         "parameters": parameters,
         "responses": {
             "200": {"description": "Success", **content(route.replies)},
-            "default": {"description": "Error", **content({_JSON: replies.ErrorReply})},
+            "default": {"description": "Error", **content({_JSON: route.error})},
         },
     }
     if route.body:

@@ -1,6 +1,7 @@
 """Writes JSON Schemas as rules of the grammars that workers hold output to."""
 
 import json
+import math
 from typing import Any, NamedTuple
 
 from router.api.errors import ApiError
@@ -50,6 +51,8 @@ class JsonRules:
 
     def right_side(self, schema: Schema | str, param: str) -> str:
         if isinstance(schema, str):
+            if schema.startswith("%lark"):  # nothing bounds the cost of a client's own grammar
+                self._work = math.inf
             return schema
         return self.of_enforceable(self.enforceable(schema, param), param)
 

@@ -32,9 +32,6 @@ class OpenAIAdapter(NamedTuple):
     def error_body(self, error: ApiError) -> Json:
         return error.body()
 
-    def error_stream(self, error: ApiError, headers: Mapping[str, str]) -> str | None:
-        return None
-
 
 OPENAI_ADAPTERS: dict[str, ApiAdapter] = {
     "/v1/chat/completions": OpenAIAdapter(ChatBody, ChatSerializer),

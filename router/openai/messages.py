@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -13,6 +12,14 @@ from pydantic import (
     model_validator,
 )
 
+from router.api.bounds import (
+    MAX_CONTENT_PARTS,
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    ArgumentsSchema,
+    CallableName,
+    check_distinct,
+)
 from router.api.errors import ApiError
 from router.api.fields import JsonObject, validated
 from router.openai.reasoning import ReasoningFields
@@ -20,10 +27,6 @@ from router.openai.structured_outputs import ConstraintFields
 from router.openai.tool_media import MEDIA_KINDS, with_notes_for_media
 from router.openai.unsupported import unsupported
 from router.text.chat import Chat, ChatMessage, ChatRole, ChatTool, ChatToolCall
-
-MAX_TOOLS = 512
-MAX_MESSAGES = 16_384
-MAX_CONTENT_PARTS = 16_384  # in all messages together
 
 _Mode = Literal["none", "auto", "required"]
 # The types of tools that a provider would run itself. Most have a date or a stage as a suffix.
@@ -48,22 +51,13 @@ def _none_if_hosted(tool: object) -> object:
 
 
 class FunctionName(JsonObject):
-    # Each format writes a name without escapes. OpenAI allows no dot and 64 characters; MCP does.
-    name: str = Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")
+    name: CallableName
 
 
 class Function(FunctionName):
     description: str = ""
-    parameters: dict[str, Any] = Field({})
+    parameters: ArgumentsSchema = Field({})
     strict: bool = False
-
-    @field_validator("parameters")
-    @classmethod
-    def _of_an_object(cls, schema: dict[str, Any]) -> dict[str, Any]:
-        kind = schema.get("type") or "object"
-        if "object" not in (kind if isinstance(kind, list) else [kind]):
-            raise ValueError("The schema's type should be 'object'")
-        return schema
 
 
 class Tool(JsonObject):
@@ -286,9 +280,7 @@ class Conversation(ConstraintFields, ReasoningFields):
     @field_validator("tools")
     @classmethod
     def _distinct(cls, tools: list[Tool | None]) -> list[Tool | None]:
-        for name, count in Counter(tool.function.name for tool in tools if tool).items():
-            if count > 1:
-                raise ValueError(f"{count} tools are named {name!r}")
+        check_distinct(tool.function.name for tool in tools if tool)
         return tools
 
     @field_validator("tool_choice", mode="before", json_schema_input_type=_Mode | ToolChoice)

@@ -1,41 +1,32 @@
-"""The replies, as /openapi.json describes them. The router itself builds plain dicts.
-
-They allow no other field, so the tests that hold real replies to the document fail on a new one.
-"""
+"""The replies of OpenAI's and vLLM's routes, as /openapi.json describes them."""
 
 from typing import Literal, NotRequired
 
-from pydantic import ConfigDict, with_config
-from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
+from router.api.replies import Closed, Served
 
 FinishReason = Literal["stop", "length", "tool_calls", "function_call"]
 
 
-@with_config(ConfigDict(extra="forbid"))
-class _Closed(TypedDict):
-    pass
-
-
-class Error(_Closed):
+class Error(Closed):
     message: str
     type: Literal["invalid_request_error", "rate_limit_error", "server_error"]
     param: str | None
     code: str | None
 
 
-class ErrorReply(_Closed):
+class ErrorReply(Closed):
     error: Error
 
 
-class PromptDetails(_Closed):
+class PromptDetails(Closed):
     cached_tokens: int
 
 
-class CompletionDetails(_Closed):
+class CompletionDetails(Closed):
     reasoning_tokens: int
 
 
-class Usage(_Closed):
+class Usage(Closed):
     prompt_tokens: int
     completion_tokens: int
     total_tokens: int
@@ -43,20 +34,7 @@ class Usage(_Closed):
     completion_tokens_details: NotRequired[CompletionDetails]  # in a chat
 
 
-class Served(_Closed):
-    """Who served a request, and what the cache held of its prompt."""
-
-    prefill_worker: str | None
-    decode_worker: str | None
-    cached_tokens: dict[str, int]
-    missed_tokens: dict[str, int]
-    transferred_tokens: int
-    repeated_tokens: NotRequired[int]
-    recoveries: int
-    timings_ms: dict[str, float]
-
-
-class _Head(_Closed):
+class _Head(Closed):
     id: str
     created: int
     model: str
@@ -64,13 +42,13 @@ class _Head(_Closed):
     kvrelay: NotRequired[Served]
 
 
-class _Choice(_Closed):
+class _Choice(Closed):
     index: int
     finish_reason: FinishReason | None
     token_ids: NotRequired[list[int]]
 
 
-class RankedLogprob(_Closed):
+class RankedLogprob(Closed):
     logprob: float
     rank: int | None
     decoded_token: str
@@ -80,7 +58,7 @@ class RankedLogprob(_Closed):
 _PromptLogprobs = list[dict[str, RankedLogprob] | None]
 
 
-class CompletionLogprobs(_Closed):
+class CompletionLogprobs(Closed):
     tokens: list[str]
     token_logprobs: list[float | None]
     top_logprobs: list[dict[str, float] | None]
@@ -100,7 +78,7 @@ class Completion(_Head):
     choices: list[CompletionChoice]
 
 
-class TopLogprob(_Closed):
+class TopLogprob(Closed):
     token: str
     logprob: float
     bytes: list[int]
@@ -110,22 +88,22 @@ class TokenLogprob(TopLogprob):
     top_logprobs: list[TopLogprob]
 
 
-class ChatLogprobs(_Closed):
+class ChatLogprobs(Closed):
     content: list[TokenLogprob]
 
 
-class ReplyFunction(_Closed):
+class ReplyFunction(Closed):
     name: str
     arguments: str
 
 
-class ReplyToolCall(_Closed):
+class ReplyToolCall(Closed):
     id: str
     type: Literal["function"]
     function: ReplyFunction
 
 
-class _Said(_Closed):
+class _Said(Closed):
     role: NotRequired[Literal["assistant"]]
     content: str | None
     reasoning: NotRequired[str]
@@ -137,12 +115,12 @@ class ReplyMessage(_Said):
     function_call: NotRequired[ReplyFunction]  # in their place, where `functions` were given
 
 
-class FunctionDelta(_Closed):
+class FunctionDelta(Closed):
     name: NotRequired[str]
     arguments: str
 
 
-class ToolCallDelta(_Closed):
+class ToolCallDelta(Closed):
     """A call's first has its id, type and name. The others have only more of its arguments."""
 
     index: int
@@ -177,34 +155,34 @@ class ChatChunk(_Head):
     choices: list[ChatChunkChoice]
 
 
-class Model(_Closed):
+class Model(Closed):
     id: str
     object: Literal["model"]
     created: int
     owned_by: str
 
 
-class ModelList(_Closed):
+class ModelList(Closed):
     object: Literal["list"]
     data: list[Model]
 
 
-class Tokenized(_Closed):
+class Tokenized(Closed):
     count: int
     max_model_len: int
     tokens: list[int]
     token_strs: list[str] | None
 
 
-class Detokenized(_Closed):
+class Detokenized(Closed):
     prompt: str
 
 
-class Status(_Closed):
+class Status(Closed):
     status: Literal["alive", "ready"]
 
 
-class Worker(_Closed):
+class Worker(Closed):
     id: str
     role: Literal["prefill", "decode"]
     state: str
@@ -212,9 +190,9 @@ class Worker(_Closed):
     pids: list[int]
 
 
-class WorkerList(_Closed):
+class WorkerList(Closed):
     workers: list[Worker]
 
 
-class FlushReply(_Closed):
+class FlushReply(Closed):
     flushed: list[str]

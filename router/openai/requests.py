@@ -6,6 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, TypeAdapter, field_validator, model_validator
 
+from router.api.bounds import CacheSalt, Int64, StopString, StopStrings
 from router.api.defaults import Probability, RepetitionPenalty, Temperature, TopK
 from router.api.errors import ApiError
 from router.api.fields import JsonObject, validated
@@ -14,16 +15,18 @@ from router.api.request import GenerationParams, GenerationRequest, TextPrompts,
 from router.openai.messages import Conversation
 from router.openai.reasoning import names_budget_processor
 from router.openai.structured_outputs import ConstraintFields
-from router.openai.unsupported import CHAT_ONLY_OPTIONS, is_same, refuse_unsupported, unsupported
-from router.openai.unsupported import UNSUPPORTED_OPTIONS as UNSUPPORTED_OPTIONS
+from router.openai.unsupported import (
+    CHAT_ONLY_OPTIONS,
+    UNSUPPORTED_OPTIONS,
+    is_same,
+    refuse_unsupported,
+    unsupported,
+)
 
 MAX_CHOICES_EACH = 128
 MAX_CHOICES = 512  # of all a request's prompts
 MAX_BIASED_TOKENS = 4096
-MAX_STOP_STRINGS = 64
-MAX_STOP_CHARS = 1024
 MAX_STOP_TOKEN_IDS = 1024
-MAX_SALT_CHARS = 1024
 MAX_TOP_LOGPROBS = 20
 DEFAULT_COMPLETION_TOKENS = 16  # a chat's default is all that fits
 
@@ -31,8 +34,6 @@ DEFAULT_COMPLETION_TOKENS = 16  # a chat's default is all that fits
 _TokenIds = Annotated[list[int], Field(fail_fast=True)]
 _TOKEN_IDS = TypeAdapter(_TokenIds)
 _Prompts = str | list[int] | list[str] | list[list[int]] | None
-_Stop = Annotated[str, Field(max_length=MAX_STOP_CHARS)]
-_Stops = Annotated[list[_Stop], Field(max_length=MAX_STOP_STRINGS, fail_fast=True)]
 _Bias = Annotated[float, Field(ge=-100, le=100)]
 _TOKEN_KEY = "^[0-9]{1,10}$"
 _GivenBiases = Annotated[
@@ -85,8 +86,8 @@ class Body(ConstraintFields, TruncationFields):
     logit_bias: dict[int, _Bias] = Field({})
     prompt_logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
     echo: bool = False
-    seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    stop: _Stops = Field([])
+    seed: Int64 | None = None
+    stop: StopStrings = Field([])
     stop_token_ids: _TokenIds = Field([], max_length=MAX_STOP_TOKEN_IDS)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
@@ -94,13 +95,13 @@ class Body(ConstraintFields, TruncationFields):
     spaces_between_special_tokens: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-    cache_salt: str = Field("", max_length=MAX_SALT_CHARS)
-    priority: int = Field(0, ge=-(2**63), lt=2**63)
+    cache_salt: CacheSalt = ""
+    priority: Int64 = 0
     # SGLang's names for `min_tokens` and `include_stop_str_in_output`.
     min_new_tokens: int = Field(0, ge=0, lt=2**31)
     no_stop_trim: bool = False
 
-    @field_validator("stop", mode="before", json_schema_input_type=_Stop | _Stops)
+    @field_validator("stop", mode="before", json_schema_input_type=StopString | StopStrings)
     @classmethod
     def _as_list(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop

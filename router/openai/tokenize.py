@@ -7,6 +7,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 from starlette.responses import JSONResponse
 
+from router.api.bounds import MAX_COUNTED_TOKENS
 from router.api.errors import ApiError, check_ids, checked_model, too_long
 from router.api.fields import JsonObject, validated
 from router.api.json_body import Json, json_object
@@ -19,9 +20,6 @@ from router.openai.requests import TruncationFields
 from router.openai.unsupported import PROMPT_OPTIONS, refuse_unsupported
 from router.text.prompt import chat_prompt
 from router.text.tokenizer import Tokenizer
-
-# Or the model's context, if that is more. Clients count a text to learn how much of it to cut.
-MAX_COUNTED_TOKENS = 1 << 18
 
 
 class _ForModel(JsonObject):

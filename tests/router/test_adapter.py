@@ -22,9 +22,6 @@ class PlainAdapter:
     def error_body(self, error):
         return {"wrong": error.param}
 
-    def error_stream(self, error, headers):
-        return None
-
 
 class PlainSerializer:
     def opening_events(self, usage):

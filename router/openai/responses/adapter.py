@@ -33,9 +33,5 @@ class ResponsesAdapter:
             body["error"] |= {"param": "input", "message": message}
         return body
 
-    def error_stream(self, error: ApiError, headers: Mapping[str, str]) -> str | None:
-        """Codex knows an overflow by the code in a 400 too."""
-        return None
-
 
 RESPONSES_ADAPTERS: dict[str, ApiAdapter] = {"/v1/responses": ResponsesAdapter()}

@@ -5,11 +5,11 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from router.api.bounds import MAX_TOOLS
+from router.api.encoded_reasoning import decode_reasoning
 from router.api.fields import JsonObject
+from router.api.unions import by_type
 from router.openai.messages import CalledCustomTool, CalledFunction
-from router.openai.responses.reasoning import decode_reasoning
 from router.openai.responses.tools import AnyTool
-from router.openai.responses.typed_objects import by_type
 from router.text.chat import omitted_note
 
 _TEXT_PARTS = ("input_text", "output_text", "reasoning_text", "summary_text", "text", "refusal")

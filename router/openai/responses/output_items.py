@@ -6,10 +6,10 @@ Their events lack the fields that place them in the response, which the serializ
 from abc import ABC, abstractmethod
 from typing import ClassVar, Literal
 
+from router.api.encoded_reasoning import encode_reasoning
 from router.api.events import new_id
 from router.api.json_body import Json
 from router.openai.responses.custom_input import CustomInputDecoder, input_of
-from router.openai.responses.reasoning import encode_reasoning
 from router.openai.responses.tools import CallTarget
 
 ItemStatus = Literal["in_progress", "completed", "incomplete"]

@@ -1,32 +1,25 @@
-"""The replies of /v1/responses, as /openapi.json describes them. The router builds plain dicts."""
+"""The replies of /v1/responses, as /openapi.json describes them."""
 
 from typing import Any, Literal, NotRequired
 
-from pydantic import ConfigDict, with_config
-from typing_extensions import TypedDict  # pydantic needs this one before Python 3.12
-
-from router.openai.replies import Error, Served
+from router.api.replies import Closed, Served
+from router.openai.replies import Error
 from router.openai.responses.output_items import ItemStatus
 
 
-@with_config(ConfigDict(extra="forbid"))
-class _Exact(TypedDict):
-    pass
-
-
-class OutputTextPart(_Exact):
+class OutputTextPart(Closed):
     type: Literal["output_text"]
     text: str
     annotations: list[Any]
     logprobs: list[Any]
 
 
-class ReasoningTextPart(_Exact):
+class ReasoningTextPart(Closed):
     type: Literal["reasoning_text", "summary_text"]
     text: str
 
 
-class _Item(_Exact):
+class _Item(Closed):
     id: str
     status: ItemStatus
 
@@ -63,16 +56,16 @@ class ResponseCustomCall(_CallItem):
 _AnyItem = ResponseMessage | ResponseReasoning | ResponseFunctionCall | ResponseCustomCall
 
 
-class InputTokensDetails(_Exact):
+class InputTokensDetails(Closed):
     cached_tokens: int
     cache_write_tokens: int
 
 
-class OutputTokensDetails(_Exact):
+class OutputTokensDetails(Closed):
     reasoning_tokens: int
 
 
-class ResponseUsage(_Exact):
+class ResponseUsage(Closed):
     input_tokens: int
     input_tokens_details: InputTokensDetails
     output_tokens: int
@@ -80,16 +73,16 @@ class ResponseUsage(_Exact):
     total_tokens: int
 
 
-class ResponseError(_Exact):
+class ResponseError(Closed):
     code: Literal["invalid_prompt", "rate_limit_exceeded", "server_error"]
     message: str
 
 
-class IncompleteDetails(_Exact):
+class IncompleteDetails(Closed):
     reason: Literal["max_output_tokens"]
 
 
-class ResponseReply(_Exact):
+class ResponseReply(Closed):
     """A whole reply, or the state of a streamed one."""
 
     id: str
@@ -119,7 +112,7 @@ class ResponseReply(_Exact):
     truncation: Literal["disabled"]
 
 
-class _Numbered(_Exact):
+class _Numbered(Closed):
     sequence_number: int
 
 

@@ -10,9 +10,9 @@ from router.api.bounds import MAX_TOOLS
 from router.api.errors import ApiError
 from router.api.fields import JsonObject
 from router.api.json_body import Json
+from router.api.unions import by_type
 from router.openai.messages import Function, FunctionName
 from router.openai.responses.custom_input import PARAMETERS
-from router.openai.responses.typed_objects import by_type
 from router.text.chat import ChatTool
 
 _MAX_NAME_CHARS = 128  # as in `FunctionName`

@@ -6,7 +6,7 @@ import json
 import pytest
 
 from router.anthropic.adapter import MessagesAdapter
-from router.anthropic.signature import reasoning_in, signature_of
+from router.api.encoded_reasoning import decode_reasoning, encode_reasoning
 from router.text.chat import omitted_note
 from tests.router.anthropic.rig import (
     ADAPTIVE,
@@ -115,8 +115,8 @@ def test_each_turn_extends_the_last_prompt_and_its_output(rig, stream, display):
 
 
 def test_a_foreign_or_damaged_signature_is_ignored():
-    own = signature_of("Step é")
-    assert reasoning_in(own) == "Step é"
+    own = encode_reasoning("Step é")
+    assert decode_reasoning(own) == "Step é"
     changed = [own[:i] + ("A" if own[i] != "A" else "B") + own[i + 1 :] for i in range(20)]
     foreign = ["", "é", "not base64", base64.b64encode(bytes(range(256))).decode()]
     for signature in [*changed, *foreign, *(own[:size] for size in range(len(own)))]:

@@ -4,12 +4,14 @@ import asyncio
 import json
 import threading
 import tracemalloc
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from router.api import json_body
+from router.api.bounds import MAX_MESSAGES
 from router.api.errors import ApiError
 from router.api.json_body import MAX_JSON_NODES, json_object
 from router.http import body
@@ -17,7 +19,6 @@ from router.http.body import MAX_BODY_BYTES, SMALL_BODY_BYTES, BodyReader
 from router.http.connection import ClientConnection
 from router.http.protocol import MAX_HEADER_BYTES
 from router.openai.adapter import OPENAI_ADAPTERS
-from router.openai.messages import MAX_MESSAGES
 from router.openai.requests import ChatBody, parse_body
 from router.text.tokenizer import Tokenizer
 from tests.observing import PATIENCE_S, wait_until
@@ -153,6 +154,7 @@ def test_a_deadline_in_a_blocked_write_leaves_the_reply_well_formed(stream, sent
 
     async def reply():
         client = ClientConnection({"type": "http"}, None, send)
+        client.serializer = SimpleNamespace(error_events=lambda error: f"data: {error}\n\n")
         with pytest.raises(TimeoutError):
             await (client.send_events("data: {}\n\n") if stream else client.send_json({}))
         await client.send_error(ApiError(504, "Late"), OPENAI_ADAPTERS[TEXT])

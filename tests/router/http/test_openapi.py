@@ -7,6 +7,7 @@ import pytest
 import schemathesis
 
 from router.http import docs
+from router.http.app import ADAPTERS
 from router.http.openapi import openapi_document
 from tests.router.rig import CHAT, MODEL, TEXT, body_for
 
@@ -31,13 +32,16 @@ def test_it_is_valid_and_open_and_has_every_route(make_rig):
     schemathesis.openapi.from_dict(served).validate()
     assert served == DOCUMENT
     api = rig.app.api
-    bare = {route.path for route in api.routes if getattr(route, "path", "") in (CHAT, TEXT)}
+    bare = {route.path for route in api.routes if getattr(route, "path", "") in ADAPTERS}
     assert bare | set(api.openapi()["paths"]) == set(DOCUMENT["paths"])
 
 
 def test_each_route_takes_the_key_and_gives_the_reply_that_it_says(make_rig):
     rig = make_rig(api_key=("apiKey",), admin_key="adminKey")
     bodies = {
+        "/v1/responses": {"input": "Hi"},
+        "/v1/messages": body_for(CHAT, max_tokens=9),
+        "/v1/messages/count_tokens": body_for(CHAT),
         "/detokenize": {"tokens": [5]},
         "/admin/flush": {"tiers": ["disk"]},  # refused, since these workers do not flush
         "/admin/scale": {"decode": 0},

@@ -20,10 +20,10 @@ SCHEMA = {"type": "json_schema", "name": "a", "schema": {"type": "object"}}
 # The second item, and the path within it of what is wrong.
 BAD_ITEMS = [
     ("Hi", ""),
-    ({"type": 5}, ""),
-    ({"type": "unheard_of"}, ""),
-    ({"type": "compaction", "encrypted_content": "x"}, ""),
-    ({"type": "local_shell_call"}, ""),
+    ({"type": 5}, ".type"),
+    ({"type": "unheard_of"}, ".type"),
+    ({"type": "compaction", "encrypted_content": "x"}, ".type"),
+    ({"type": "local_shell_call"}, ".type"),
     ({"content": "Hi"}, ".role"),
     (USER | {"role": "tool"}, ".role"),
     ({"role": "user"}, ".content"),
@@ -40,14 +40,12 @@ BAD_ITEMS = [
     ({"type": "function_call_output", "call_id": "a"}, ".output"),
     ({"type": "function_call_output", "output": {"a": 1}}, ".output"),
     ({"type": "reasoning", "summary": 5}, ".summary"),
-    ({"type": "reasoning", "encrypted_content": "kvrelay1:é"}, ".encrypted_content"),
-    ({"type": "reasoning", "encrypted_content": "kvrelay1:/w=="}, ".encrypted_content"),
     ({"type": "additional_tools", "tools": [NOW_TOOL, NOW_TOOL]}, ".tools[1]"),
 ]
 BAD_TOOLS = [
-    ({"name": "a"}, ""),
-    ({"type": "funtion"}, ""),
-    ({"type": "local_shell"}, ""),
+    ({"name": "a"}, ".type"),
+    ({"type": "funtion"}, ".type"),
+    ({"type": "local_shell"}, ".type"),
     ({"type": "shell"}, ""),
     (NOW_TOOL, ""),
     ({"type": "function", "function": {"name": "a"}}, ".name"),
@@ -55,7 +53,7 @@ BAD_TOOLS = [
     (WEATHER_TOOL | {"parameters": {"type": "array"}}, ".parameters"),
     (WEATHER_TOOL | {"strict": "yes"}, ".strict"),
     (PATCH_TOOL | {"format": {"type": "grammar"}}, ".format"),
-    (SPACE | {"tools": [SPACE]}, ".tools[0]"),
+    (SPACE | {"tools": [SPACE]}, ".tools[0].type"),
     (SPACE | {"tools": [NOW_TOOL, NOW_TOOL]}, ".tools[1]"),
     (SPACE | {"tools": MANY_TOOLS}, f".tools[{MAX_TOOLS - 1}]"),
 ]

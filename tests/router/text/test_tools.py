@@ -5,8 +5,9 @@ import json
 
 import pytest
 
+from router.api.bounds import MAX_TOOLS
 from router.api.fields import validated
-from router.openai.messages import MAX_TOOLS, Conversation
+from router.openai.messages import Conversation
 from router.output_parsing.parser import ParserOptions
 from router.output_parsing.plan import plan_output
 from router.text.prompt import chat_prompt
