@@ -10,9 +10,11 @@ from router.output_parsing.formats import FENCE, HARMONY, CallFormat, ObjectSynt
 from router.output_parsing.objects import CLOSERS, ObjectReader, as_json
 from router.output_parsing.segments import MalformedCall, SegmentWriter
 from router.output_parsing.shapes import ValueShape
-from router.output_parsing.tags import CallBounds, TagReader
+from router.output_parsing.tags import TagReader
+from router.output_parsing.value_end import CallContext
 
 _ARGUMENT_KEYS = ("arguments", "parameters")  # models of any format write both
+WRAPPERS = {FENCE: FENCE, "<tools>": "</tools>"}  # that models put around a call's JSON
 _NAME_PREFIX = "functions."
 _ANYTHING = re.compile(r".*", re.DOTALL)
 
@@ -24,6 +26,7 @@ class CallReader:
         out: SegmentWriter,
         call_format: CallFormat,
         tools: Mapping[str, ValueShape],
+        has_grammar: bool = False,
     ) -> None:
         self._text = text
         self._out = out
@@ -33,9 +36,11 @@ class CallReader:
         starts = () if call_format.is_json_call else call_format.call_starts
         # A code fence is optional, in the formats that have one and in those that do not.
         self._call_starts = [marker(start.replace(f"{FENCE}json", "")) for start in starts]
-        call_end = "" if call_format.is_json_call else call_format.call_end.replace(FENCE, "")
-        self._call_end, self._calls_end = call_end.strip(), call_format.calls_end.strip()
-        self._closers = [closer for closer in (self._call_end, self._calls_end) if closer]
+        self._closers, self._calls_end = call_format.closers, call_format.calls_end.strip()
+        self._call_end = next((each for each in self._closers if each != self._calls_end), "")
+        self._context = CallContext(
+            call_format, has_grammar, self.is_at_opener, self._is_at_call_end
+        )
         syntax = call_format.arguments
         self._quote = syntax.quote if isinstance(syntax, ObjectSyntax) else '"'
 
@@ -109,21 +114,33 @@ class CallReader:
 
     def _call(self, is_marked: bool) -> Waits[None]:
         text = self._text
-        yield from self._skip_fence()
+        yield from self._skip_wrapper()
         if (yield from text.sees("{")):  # models fall back on this, whatever their format
             yield from self._json_call(is_marked)
         elif fields := (yield from text.take_marker(*self._call_starts)):
             yield from self._arguments(self._choose_tool(fields["name"]))
         else:
             raise MalformedCall
-        if not self._closers:
-            return
-        # Anything else suggests that a quote in a string was not escaped.
+        yield from self._end_call()
+
+    def _end_call(self) -> Waits[None]:
+        """Any other follower suggests that a quote and a brace in a string were read as syntax."""
+        text = self._text
+        first = text.place()
         yield from self._skip_leftovers()
-        if not (yield from text.take(self._call_end)) and not (yield from self._is_at_call_end()):
-            is_next = (yield from text.sees(",")) or (yield from self._is_at_call_start())
-            if not is_next:
-                raise MalformedCall
+        if (yield from text.take(self._call_end)) or (yield from self._is_at_call_end()):
+            return
+        gap = text.since(first)
+        if (yield from text.take(",", ";")):
+            gap = ""
+            yield from text.spaces()
+        is_unmarked = not self._openers
+        is_apart = ("\n" in gap or (is_unmarked and gap.isspace())) and not text.is_cut
+        is_last = not (self._closers or (yield from text.peek()))
+        if not (is_apart or is_last or (yield from self._is_at_call_start())):
+            raise MalformedCall
+        if gap.isspace():
+            text.go_back(first)
 
     def _choose_tool(self, written: object) -> ValueShape:
         """A call of an unknown tool is read on, so that all of it becomes text."""
@@ -139,15 +156,14 @@ class CallReader:
 
     def _arguments(self, shape: ValueShape) -> Waits[None]:
         text, out, syntax = self._text, self._out, self._format.arguments
-        yield from self._skip_fence()
+        yield from self._skip_wrapper()
         if (yield from text.peek()) in CLOSERS:
             yield from self._object()
             return
         if isinstance(syntax, ObjectSyntax):
             out.write_arguments("{")
         else:
-            bounds = CallBounds(self._is_at_call_end, self._is_at_last_marker, self._closers)
-            yield from TagReader(text, out, syntax, bounds).members(shape)
+            yield from TagReader(text, out, syntax, self._context).members(shape)
             yield from text.spaces()
         # A name alone may be prose, or the start of a call that was never finished.
         is_ended = self._is_at_closer if self._closers else self._is_at_call_end
@@ -202,14 +218,14 @@ class CallReader:
     def _reader(self, write: Callable[[str], object]) -> ObjectReader:
         return ObjectReader(self._text, write, self._quote, self._is_at_call_end)
 
-    def _skip_fence(self) -> Waits[None]:
+    def _skip_wrapper(self) -> Waits[None]:
         yield from self._text.spaces()
-        yield from self._text.take(f"{FENCE}json", FENCE)
+        yield from self._text.take(f"{FENCE}json", *WRAPPERS)
         yield from self._text.spaces()
 
     def _skip_leftovers(self) -> Waits[None]:
         yield from self._text.spaces()
-        while (yield from self._text.take("}", FENCE)):
+        while (yield from self._text.take("}", *WRAPPERS.values())):
             yield from self._text.spaces()
 
     def _is_at_closer(self) -> Waits[bool]:
@@ -222,16 +238,3 @@ class CallReader:
         if (yield from self._is_at_closer()) or (yield from self.is_at_opener()):
             return True
         return (yield from self._text.has_stopped())
-
-    def _is_at_last_marker(self) -> Waits[bool]:
-        text, is_closed = self._text, False
-        place = text.place()
-        for closer in self._closers:
-            if (yield from text.take(closer)):
-                is_closed = True
-                yield from text.few_spaces()
-        is_last = is_closed and (
-            (yield from text.has_stopped()) or (yield from self.is_at_opener())
-        )
-        text.go_back(place)
-        return is_last

@@ -39,6 +39,11 @@ class TagSyntax(NamedTuple):
     end: str
     nests: bool = False  # objects are written like arguments, and lists with the key "item"
     cdata: bool = False  # a string may be in a CDATA section
+    other_starts: tuple[str, ...] = ()  # that models write, though their template does not
+
+    @property
+    def starts(self) -> tuple[str, ...]:
+        return self.start, *self.other_starts
 
 
 JSON = ObjectSyntax()
@@ -80,6 +85,12 @@ class CallFormat(NamedTuple):
         """What ends text and begins calls."""
         own = self.call_start.partition("$")[0].removesuffix('"') * self.is_call_start_an_opener
         return tuple(filter(None, (self.calls_start.strip(), own)))
+
+    @property
+    def closers(self) -> tuple[str, ...]:
+        """`call_end` and `calls_end`, where they are markers. A code fence is always optional."""
+        call_end = "" if self.is_json_call else self.call_end.replace(FENCE, "")
+        return tuple(filter(None, (call_end.strip(), self.calls_end.strip())))
 
     def unmarked_leads(self, names: Iterable[str]) -> list[str]:
         """What tells a call from text under a grammar, in a format that has no opener."""
@@ -123,7 +134,9 @@ def _dsml(name: str, calls: str, space: str = "") -> CallFormat:
         calls_start=f"<{tag}{calls}>\n",
         call_start=f'<{tag}invoke name="$name">\n',
         arguments=TagSyntax(
-            f'<{tag}parameter name="$key" string="$is_string">', f"</{tag}parameter>\n"
+            f'<{tag}parameter name="$key" string="$is_string">',
+            f"</{tag}parameter>\n",
+            other_starts=(f'<{tag}parameter name="$key">',),
         ),
         call_end=f"</{tag}invoke>\n",
         separator="",
@@ -146,11 +159,14 @@ HARMONY = CallFormat(
     call_start=f"commentary to=functions.$name {CONSTRAIN}json{MESSAGE}",
     call_end="",
 )
+_GLM_ARGUMENTS = TagSyntax(
+    "<arg_key>$key</arg_key><arg_value>", "</arg_value>", other_starts=("<arg_key>$key</arg_key>",)
+)
 _GLM = CallFormat(
     "glm-4.7",
     calls_start="<tool_call>",
     call_start="$name",
-    arguments=TagSyntax("<arg_key>$key</arg_key><arg_value>", "</arg_value>"),
+    arguments=_GLM_ARGUMENTS,
     call_end="",
     separator="</tool_call><tool_call>",
     calls_end="</tool_call>",
@@ -179,7 +195,11 @@ CALL_FORMATS = (
     HERMES._replace(
         name="qwen3-coder",
         call_start="<function=$name>\n",
-        arguments=TagSyntax("<parameter=$key>\n", "\n</parameter>\n"),
+        arguments=TagSyntax(
+            "<parameter=$key>\n",
+            "\n</parameter>\n",
+            other_starts=('<parameter="$key">', '<parameter name="$key">'),
+        ),
         call_end="</function>",
     ),
     CallFormat(
@@ -192,7 +212,9 @@ CALL_FORMATS = (
     _GLM._replace(
         name="glm-4.5",
         call_start="$name\n",
-        arguments=TagSyntax("<arg_key>$key</arg_key>\n<arg_value>", "</arg_value>\n"),
+        arguments=_GLM_ARGUMENTS._replace(
+            start="<arg_key>$key</arg_key>\n<arg_value>", end="</arg_value>\n"
+        ),
         separator="</tool_call>\n<tool_call>",
     ),
     _DEEPSEEK,

@@ -37,6 +37,7 @@ class HarmonyParser:
         self._markers = {added[m]: m for m in (CHANNEL, CONSTRAIN, MESSAGE, *_ENDS) if m in added}
         self._out = SegmentWriter(options.streams_calls)
         self._used_kinds: set[str] = set()
+        self._thought: list[str] = []  # the last message of reasoning
         self._tokens = 0  # of this message, that are not yet counted as reasoning
         self._begin_message(continues_text)
         self._in_header = not continues_text
@@ -59,10 +60,9 @@ class HarmonyParser:
         return self._out.take()
 
     def rest(self, is_cut: bool) -> Sequence[Segment]:
-        thought = self._held if self._kind == "reasoning" else []
         self._end_message(is_cut)
         if not (is_cut or self._out.has_answered):  # it has answered on the channel for reasoning
-            self._write("".join(thought))
+            self._write("".join(self._thought))
         return self._out.take()
 
     def _begin_message(self, continues_text: bool = False) -> None:
@@ -83,7 +83,7 @@ class HarmonyParser:
             reader = CallReader(text, self._out, HARMONY, self._tools)
             self._call = text, reader.read_message(match[1])
         elif "analysis" in header.split():
-            self._kind = "reasoning"
+            self._kind, self._thought = "reasoning", self._held
 
     def _end_message(self, is_cut: bool) -> None:
         if self._call:

@@ -4,9 +4,9 @@ from collections.abc import Collection, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
-from router.output_parsing.calls import CallReader
+from router.output_parsing.calls import WRAPPERS, CallReader
 from router.output_parsing.cursor import Cursor, Waits, up_to
-from router.output_parsing.formats import FENCE, PYTHON_TAG, CallFormat, ReasoningFormat
+from router.output_parsing.formats import FENCE, JSON, PYTHON_TAG, CallFormat, ReasoningFormat
 from router.output_parsing.parser import ParserOptions, Segment, SegmentKind
 from router.output_parsing.segments import SegmentWriter
 from router.output_parsing.shapes import ValueShape
@@ -47,7 +47,9 @@ class MarkedOutputParser:
         self._expected = expected
         self._text = Cursor()
         self._out = SegmentWriter(options.streams_calls)
-        self._calls = CallReader(self._text, self._out, expected.call_format, expected.tools)
+        self._calls = CallReader(
+            self._text, self._out, expected.call_format, expected.tools, expected.has_grammar
+        )
         self._openers = expected.call_format.openers if expected.tools else ()
         self._may_be_sloppy = bool(expected.tools) and not expected.has_grammar
         self._is_reasoning = expected.thinking is Thinking.BEGUN
@@ -71,16 +73,18 @@ class MarkedOutputParser:
     def _read(self) -> Waits[None]:
         text, expected = self._text, self._expected
         markers = expected.reasoning_format
-        gap = yield from text.spaces()
+        gap, thought = (yield from text.spaces()), ""
         is_past = expected.continues_text or expected.is_text_constrained
         # Even when told not to think, Gemma 4 writes both markers, and others repeat the last.
         if markers and not (is_past and expected.thinking is Thinking.NO):
             if (yield from text.take(markers.start.strip())) or self._is_reasoning:
-                yield from self._read_reasoning(markers, gap * expected.continues_text)
+                thought = yield from self._read_reasoning(markers, gap * expected.continues_text)
                 gap = yield from self._skip_layout(markers)
             elif (yield from text.take(markers.end)):
                 gap = yield from self._skip_layout(markers)
         yield from self._read_answer(gap)
+        if not (self._out.has_answered or text.is_cut or expected.is_text_constrained):
+            self._write("text", thought)  # the model has answered in its reasoning
 
     def _skip_layout(self, markers: ReasoningFormat) -> Waits[str]:
         """Returns the white space that belongs to the answer."""
@@ -88,26 +92,26 @@ class MarkedOutputParser:
         gap = yield from self._text.spaces()
         return gap.removeprefix("\n").removeprefix("\n") * self._expected.is_text_constrained
 
-    def _read_reasoning(self, markers: ReasoningFormat, gap: str) -> Waits[None]:
+    def _read_reasoning(self, markers: ReasoningFormat, gap: str) -> Waits[str]:
         text, word = self._text, up_to([markers.end, *self._openers], spaces_too=True)
-        self._is_reasoning, may_call = True, self._may_be_sloppy
+        self._is_reasoning = True
         yield from text.spaces()
         first = text.place()
         while (yield from text.peek()):
             if (yield from text.take(markers.end)):
                 self._is_reasoning = False
-                return
+                break
             place = text.place()
-            if may_call and (yield from self._calls.is_at_opener()):
+            if self._may_be_sloppy and (yield from self._calls.is_at_opener()):
                 if (yield from self._read_last_calls(markers.end)):
-                    return
-                if markers.end in text.since(place):  # which only spoke of a call, then
+                    break
+                mention, has_ended, _ = text.since(place).partition(markers.end)
+                if has_ended:
                     text.go_back(place)
-                    may_call = False
+                    yield from text.take(mention.rstrip())
             self._write("reasoning", gap + (text.since(place) or text.arrived(word)))
             gap = yield from text.spaces()
-        if not text.is_cut:  # the model has answered without ending its reasoning
-            self._write("text", text.since(first).rstrip())
+        return text.since(first).removesuffix(markers.end).rstrip()
 
     def _read_last_calls(self, reasoning_end: str = "") -> Waits[bool]:
         """Where a call may be an example, it counts only if the model stops right after it."""
@@ -120,7 +124,7 @@ class MarkedOutputParser:
             if (yield from reader.is_at_opener()):
                 continue
             is_within = not reasoning_end or reasoning_end not in text.since(first)
-            yield from text.take(reasoning_end)
+            yield from text.take(reasoning_end or FENCE)
             yield from text.spaces()
             if is_within and (yield from text.has_stopped()):
                 self._out.write(held.take())
@@ -134,19 +138,30 @@ class MarkedOutputParser:
         markers = expected.reasoning_format
         layout = [each for each in (markers.text_end, markers.turn_end) if each] if markers else []
         openers = self._openers
+        is_loose = expected.has_grammar and expected.call_format.arguments != JSON
+        first = text.place()
         has_called = yield from self._read_unmarked_calls(gap)
         if has_called is not None:
             gap = yield from text.spaces()
-        word = up_to([*openers, *layout], spaces_too=bool(openers))
+        fences, is_fenced = [FENCE] * self._may_be_sloppy, text.since(first).count(FENCE) % 2 == 1
+        word = up_to([*openers, *layout, *fences], spaces_too=bool(openers))
         while (yield from text.peek()):
             text.forget()
             if layout and (yield from text.take(*layout)):
                 continue
-            if openers and (yield from self._calls.is_at_opener()):
-                has_called = yield from self._calls.read_calls(gap)
+            if not (openers and (yield from self._calls.is_at_opener())):
+                fence = fences and (yield from text.take(FENCE))
+                self._write("text", gap + (fence or text.arrived(word)))
+                is_fenced, has_called = is_fenced != bool(fence), False
+                openers = () if expected.is_text_constrained else openers
+            elif is_fenced and fences:
+                has_called = yield from self._read_last_calls()
+                self._write("text", "" if has_called else gap + text.since(0))
             else:
-                self._write("text", gap + text.arrived(word))
-                has_called, openers = False, () if expected.is_text_constrained else openers
+                has_called = yield from self._calls.read_calls(gap)
+                # The grammar may take for a value what is left of a malformed call.
+                is_lost = is_loose and self._out.has_argument and not has_called
+                openers = () if is_lost else openers
             gap = (yield from text.spaces()) if openers else ""
         self._write("text", "" if has_called else gap)
 
@@ -165,7 +180,8 @@ class MarkedOutputParser:
                 if (yield from text.sees(lead)):
                     return (yield from self._calls.read_calls(gap + text.since(place)))
             text.go_back(place)
-        if self._may_be_sloppy and (yield from text.peek()) in ("{", FENCE[0]):
+        if self._may_be_sloppy and (yield from text.take("{", *WRAPPERS)):
+            text.go_back(place)
             if (yield from self._read_last_calls()):
                 return True
             if written := text.since(place):

@@ -20,6 +20,7 @@ CLOSERS = {"{": "}", "(": ")"}  # of an object
 
 _MOST_REPAIRED_CHARS = 8192  # in one step of the event loop
 _WORD = re.compile(r"[\w$.+-]*")
+_BARE_KEY = re.compile(r'[^<>"\n:=,(){}]*')
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _CONSTANTS = {"true": "true", "false": "false", "null": "null", "none": "null"}
 _JSON_SPACES = re.compile(r"[ \t\r\n]*")
@@ -84,7 +85,9 @@ class ObjectReader:
         def member() -> Waits[None]:
             parts: list[str] = []
             if not (yield from self._writing_to(parts)._string()):
-                parts = [json.dumps((yield from text.run(_WORD)) or None, ensure_ascii=False)]
+                parts = [
+                    json.dumps((yield from text.run(_BARE_KEY)).strip() or None, ensure_ascii=False)
+                ]
             key, gap = "".join(parts), (yield from text.run(_JSON_SPACES))
             if key == "null" or not (yield from text.take(":", "=")):
                 raise MalformedCall

@@ -14,6 +14,7 @@ from router.output_parsing.parser import OutputParser, ParserOptions, PlainParse
 from router.output_parsing.shapes import ValueShape, shape_of
 from router.text.chat import Chat, ChatTool
 from router.text.tokenizer import Tokenizer
+from wire.grammars import COSTLY
 
 NewParser = Callable[[ParserOptions], OutputParser]
 
@@ -50,7 +51,9 @@ def plan_output(chat: Chat, prompt: list[int], tokenizer: Tokenizer) -> OutputPl
         new_parser = partial(MarkedOutputParser, tokenizer, expected)
     else:
         new_parser = partial(PlainParser, tokenizer, continues_text=continues)
-    return OutputPlan(new_parser, grammar, blamed, may_call=bool(tools))
+    return OutputPlan(
+        new_parser, unforced_if_needed(grammar, tokenizer), blamed, may_call=bool(tools)
+    )
 
 
 def _grammar(
@@ -97,17 +100,34 @@ def _thinking(chat: Chat, prompt: list[int], tokenizer: Tokenizer) -> Thinking:
     return Thinking.NO if tail.endswith(markers.text_start or markers.end) else Thinking.MAYBE
 
 
+def unforced_if_needed(grammar: str, tokenizer: Tokenizer) -> str:
+    """llguidance would write out such a token for the text that it forces, and then reject it."""
+    if not grammar or grammar.endswith(COSTLY):
+        return grammar
+    unescaped = grammar.replace("\\", "")
+    return grammar + COSTLY * any(text in unescaped for text in _tokens_without_text(tokenizer))
+
+
+@functools.lru_cache(maxsize=1)
+def _tokens_without_text(tokenizer: Tokenizer) -> dict[str, int]:
+    """To llguidance, which matches them only by their ids."""
+    return {
+        text: token_id
+        for text, token_id in tokenizer.added_token_ids.items()
+        if token_id in tokenizer.special_token_ids or (text[0], text[-1]) == ("<", ">")
+    }
+
+
 @functools.lru_cache(maxsize=1)
 def _marker_tokens(tokenizer: Tokenizer) -> dict[str, int]:
-    """The tokens in the formats' markers that llguidance never takes for text."""
+    """Those that the formats' markers hold."""
     call_format = detect_call_format(tokenizer)
     own = (START, END) if call_format is HARMONY else (PYTHON_TAG,)
     markers = " ".join(_strings((call_format, detect_reasoning_format(tokenizer), own)))
     return {
         text: token_id
-        for text, token_id in tokenizer.added_token_ids.items()
+        for text, token_id in _tokens_without_text(tokenizer).items()
         if text in markers
-        and (token_id in tokenizer.special_token_ids or (text[0], text[-1]) == ("<", ">"))
     }
 
 

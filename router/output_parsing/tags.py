@@ -1,14 +1,13 @@
 """Reads arguments that each stand between markers, and writes them as a JSON object."""
 
 import json
-from collections.abc import Callable, Collection
-from typing import NamedTuple
 
 from router.output_parsing.cursor import Cursor, Waits, marker, up_to
 from router.output_parsing.formats import TagSyntax
 from router.output_parsing.objects import MAX_DEPTH, ObjectReader, as_json, escaped
 from router.output_parsing.segments import MalformedCall, SegmentWriter
 from router.output_parsing.shapes import ValueShape
+from router.output_parsing.value_end import CallContext, ValueEnd
 
 _TYPE_BY_FIRST = {'"': "string", "{": "object", "[": "array", "n": "null"}
 _TYPE_BY_FIRST |= dict.fromkeys("tf", "boolean")
@@ -16,45 +15,48 @@ _CDATA, _END_CDATA = "<![CDATA[", "]]>"
 _UNDECLARED = ValueShape()
 
 
-class CallBounds(NamedTuple):
-    """Questions about what comes next, which read nothing."""
-
-    is_at_call_end: Callable[[], Waits[bool]]
-    is_at_last_marker: Callable[[], Waits[bool]]  # and then the output ends, or a call begins
-    closers: Collection[str]
-
-
 class TagReader:
     """Its methods raise MalformedCall."""
 
     def __init__(
-        self, text: Cursor, out: SegmentWriter, syntax: TagSyntax, bounds: CallBounds
+        self, text: Cursor, out: SegmentWriter, syntax: TagSyntax, call: CallContext
     ) -> None:
         self._text = text
         self._out = out
         self._write = out.write_arguments
         self._syntax = syntax
-        self._bounds = bounds
-        self._start, self._end = marker(syntax.start), marker(syntax.end)
+        self._call = call
+        self._starts, self._end = list(map(marker, syntax.starts)), marker(syntax.end)
         # The line breaks that belong to the markers. Any others belong to the value.
         self._after_start = syntax.start[len(syntax.start.rstrip()) :]
         self._before_end = syntax.end[: len(syntax.end) - len(syntax.end.lstrip())]
-        self._plain = up_to(
-            [syntax.start, syntax.end, self._end.lead, "\n", _END_CDATA, *bounds.closers]
+        markers = (
+            syntax.start,
+            syntax.end,
+            self._end.lead,
+            *call.format.openers,
+            *call.format.closers,
         )
+        self._plain = up_to([*markers, "\n", _END_CDATA])
         self._depth = 0
 
     def members(self, shape: ValueShape) -> Waits[None]:
         """Writes all but the last brace."""
         self._write("{")
         keys: set[str] = set()
+
+        def is_awaited(key: str) -> bool:
+            return key in shape.members and key not in keys
+
         while fields := (yield from self._next_start()):
-            key = fields["key"].strip()
+            if (key := fields["key"].strip()) in keys:  # one of the two is part of another's value
+                raise MalformedCall
             self._write(f"{', ' * bool(keys)}{json.dumps(key, ensure_ascii=False)}: ")
             self._out.begin_argument()
             keys.add(key)
             own = shape.members.get(key, _UNDECLARED)
-            yield from self._value(_as_stated(own, fields), _Siblings(shape, keys))
+            end = ValueEnd(self._text, self._syntax, self._call, key, is_awaited)
+            yield from self._value(_as_stated(own, fields), end)
 
     def _next_start(self) -> Waits[dict[str, str] | None]:
         text = self._text
@@ -64,30 +66,30 @@ class TagReader:
         while not self._syntax.nests and (yield from text.take_marker(self._end)) is not None:
             place = text.place()
             yield from text.spaces()
-        if (fields := (yield from text.take_marker(self._start))) is None:
+        if (fields := (yield from text.take_marker(*self._starts))) is None:
             text.go_back(place)
         return fields
 
-    def _value(self, shape: ValueShape, siblings: "_Siblings") -> Waits[None]:
+    def _value(self, shape: ValueShape, end: ValueEnd) -> Waits[None]:
         """With its end marker."""
         text = self._text
         yield from text.take(self._after_start)
         place = text.place()
         yield from text.few_spaces()
-        is_nested = self._syntax.nests and (yield from text.sees_marker(self._start))
+        is_nested = self._syntax.nests and (yield from text.sees_marker(*self._starts))
         is_json = "string" not in shape.types and (yield from text.peek()) in ("{", "[")
         if is_nested and not shape.is_enforced:
-            yield from self._nested(shape, is_nested["key"])
+            yield from self._nested(shape, is_nested["key"], end)
         elif is_json or (shape.is_enforced and not shape.is_text):
             yield from ObjectReader(text, self._write).value()
         else:
             text.go_back(place)
-            yield from self._unquoted(shape, siblings)
+            yield from self._unquoted(shape, end)
             return
         yield from text.spaces()
         yield from text.take_marker(self._end)
 
-    def _nested(self, shape: ValueShape, first_key: str) -> Waits[None]:
+    def _nested(self, shape: ValueShape, first_key: str, end: ValueEnd) -> Waits[None]:
         self._depth += 1
         if self._depth > MAX_DEPTH // 2:
             raise MalformedCall
@@ -96,7 +98,7 @@ class TagReader:
             separator = ""
             while (yield from self._next_start()):
                 self._write(separator)
-                yield from self._value(shape.items or _UNDECLARED, _Siblings(_UNDECLARED, ()))
+                yield from self._value(shape.items or _UNDECLARED, end)
                 separator = ", "
             self._write("]")
         else:
@@ -104,13 +106,13 @@ class TagReader:
             self._write("}")
         self._depth -= 1
 
-    def _unquoted(self, shape: ValueShape, siblings: "_Siblings") -> Waits[None]:
+    def _unquoted(self, shape: ValueShape, end: ValueEnd) -> Waits[None]:
         """Text is written as it comes. Any other value is held, since its type is not yet clear."""
         text = self._text
         is_cdata = self._syntax.cdata and (yield from text.take(_CDATA))
         before_end = _END_CDATA if is_cdata else self._before_end
         held: list[str] | None = []
-        while not (yield from self._takes_end(before_end, shape, siblings)):
+        while not (yield from end.take(before_end)):
             if not (yield from text.peek()):
                 raise MalformedCall  # perhaps in the middle of a file, so it is not completed
             part = text.arrived(self._plain)
@@ -123,29 +125,6 @@ class TagReader:
                 held = None
         self._write('"' if held is None else self._typed("".join(held), shape))
 
-    def _takes_end(self, before: str, shape: ValueShape, siblings: "_Siblings") -> Waits[bool]:
-        """A value may hold markers, so one ends it only if what follows fits."""
-        text = self._text
-        place = text.place()
-        has_before = yield from text.take(before)
-        if (yield from text.take_marker(self._end)) is not None:
-            after = text.place()
-            if shape.is_enforced or self._syntax.nests:
-                return True
-            yield from text.few_spaces()
-            fits = (yield from text.sees_marker(self._start)) or not (yield from text.peek())
-            if fits or (yield from self._bounds.is_at_call_end()):
-                text.go_back(after)
-                return True
-        elif not shape.is_enforced:  # the end marker may have been left out
-            following = has_before and (yield from text.sees_marker(self._start))
-            if following and siblings.awaits(following["key"]):
-                return True
-            if (yield from self._bounds.is_at_last_marker()):
-                return True
-        text.go_back(place)
-        return False
-
     def _typed(self, written: str, shape: ValueShape) -> str:
         as_text = f'"{escaped(written)}"'
         if shape.is_text:
@@ -157,16 +136,10 @@ class TagReader:
         if value is None:
             return as_text
         kind = _TYPE_BY_FIRST.get(value[0], "number")
+        if kind == "string" and kind not in shape.types:  # in needless quotes, perhaps
+            return as_json(json.loads(value).encode(errors="replace").decode()) or value
         is_text = kind == "string" or kind not in shape.types
         return as_text if is_text and "string" in shape.types else value
-
-
-class _Siblings(NamedTuple):
-    shape: ValueShape  # of their object
-    written_keys: Collection[str]
-
-    def awaits(self, key: str) -> bool:
-        return key in self.shape.members and key not in self.written_keys
 
 
 def _as_stated(shape: ValueShape, fields: dict[str, str]) -> ValueShape:

@@ -9,10 +9,9 @@ from router.json_schema.rules import JsonRules
 from router.output_parsing.cursor import marker
 
 ANY_TEXT = "/(?s:.*)/"
-KEY = "/[A-Za-z_][A-Za-z0-9_.-]{0,63}/"
 # For the fields of a marker that the model fills in.
 _FREE_FIELDS = {
-    "$key": KEY,
+    "$key": r"""/[^ \t\r\n<>"'\/:=,(){}][^\n<>":=,(){}]{0,63}/""",
     "$index": "/[0-9]{1,5}/",
     "$id": "/[A-Za-z0-9]{9}/",
     "$type": "/[a-z]{1,16}/",
@@ -57,7 +56,8 @@ class LarkWriter:
 
     def without(self, *markers: str, text: str = ANY_TEXT) -> str:
         """The parser would take a marker's characters for the marker, even in ordinary tokens."""
-        leads = (json.dumps(marker(each).lead) for each in markers if each)
+        # Letter by letter, or `unforced_if_needed` would find tokens that the output must spell.
+        leads = (" ".join(map(json.dumps, marker(each).lead)) for each in markers if each)
         return self.terminal(
             " & ".join([f"({text})", *(f"~({ANY_TEXT} {lead} {ANY_TEXT})" for lead in leads)])
         )

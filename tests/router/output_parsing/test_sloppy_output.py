@@ -47,6 +47,7 @@ MEANS_WRITE = {
         tagged(f'```json\n{{"name": "write", "arguments": {JSON}}}\n```'),
         f'<tool_call>{{"name": "write", "arguments": {JSON}}}',
         f'{{"name": "write", "arguments": {JSON}}}',
+        f'<tools>\n{{"name": "write", "arguments": {JSON}}}\n</tools>',
         f'```json\n{{"name": "write", "arguments": {JSON}}}\n```\n',
     ],
     "qwen3_coder": [
@@ -59,6 +60,14 @@ MEANS_WRITE = {
         tagged(XML.replace("</parameter>\n</function>", "</function>")),
         tagged(f"<function=write>{JSON}</function>"),
         hermes(JSON),
+        tagged(XML.replace("</parameter>", "</parameter>\n</parameter>")),
+        *(tagged(XML.replace("</parameter>", end)) for end in ("</parameter1>", "</parameter")),
+        tagged(XML.replace("=path>", ' name="path">')),
+        tagged(XML.replace("a\n</parameter>", "a\n</path>")),
+    ],
+    "glm4_7": [
+        f"</think><tool_call>write{GLM.replace(left_out, '')}</arg_value></tool_call>"
+        for left_out in ("<arg_value>", "</arg_value>")
     ],
     "glm4moe": [f"<tool_call>write{GLM}</arg_value>", f"<tool_call>write {GLM}</tool_call>"],
     "gemma4": [
@@ -101,6 +110,28 @@ def test_calls_without_arguments_and_several_in_one_block():
         assert Turn(template, TOOLS).reply(output) == Reply(calls=calls), output
 
 
+def test_prose_may_follow_a_call_that_lacks_a_marker():
+    for template, output, last in (
+        ("qwen2_5", hermes(JSON).removesuffix("\n</tool_call>"), hermes("{}", "now")),
+        ("qwen3_coder", tagged(XML.replace("b\n</parameter>", "b")), xml("now")),
+    ):
+        reply = Turn(template, TOOLS).reply(f"{output}\nAnd now:\n{last}")
+        assert reply == Reply("\nAnd now:", "", [WRITE, NOW])
+
+
+def test_a_file_may_show_calls():
+    examples = f"Like\n{xml('now')}\n{xml(path='x')}\n"
+    element = "<parameter name=a>\n</parameter>"
+    for text in (f"{examples}or so", examples.strip(), element, '"</tool_call>", "<tool_call>"'):
+        reply = Turn("qwen3_coder", TOOLS).reply(xml(text=text, path="a"))
+        assert reply == Reply(calls=[("write", {"text": text, "path": "a"})])
+    text = f"<tool_call>write{GLM}</arg_value></tool_call>\n<tool_call>now</tool_call>"
+    output = f"<tool_call>write<arg_key>text</arg_key><arg_value>{text}</arg_value></tool_call>"
+    assert Turn("glm4moe", TOOLS).reply(output).calls == [("write", {"text": text})]
+    gemma = Turn("gemma4", TOOLS).reply("<|tool_call>call:write{o:{src/a b.py:1}}<tool_call|>")
+    assert gemma.calls == [("write", {"o": {"src/a b.py": 1}})]
+
+
 def test_strings_keep_what_the_model_wrote():
     turn = Turn("qwen2_5", TOOLS)
     assert turn.reply(hermes('{"text": "a\n\t\\d\\\'\\u00e9\\users"}')).calls == [
@@ -125,6 +156,7 @@ def test_an_unquoted_value_takes_its_type_from_the_schema():
         ({"type": "integer"}, "many", "many"),
         ({"type": "array"}, "['a', None,]", ["a", None]),
         ({"type": "array"}, "", []),
+        ({"type": "array"}, '"[1]"', [1]),
         ({"$ref": "#/$defs/loop"}, "1.5", 1.5),
         ({"$ref": "#/nowhere"}, "a b", "a b"),
     ):
@@ -151,13 +183,16 @@ def test_reasoning_that_is_never_ended_leaves_no_empty_turn():
         (f"Hm.\n{call}", Reply("", "Hm.", [WRITE])),
         (f"Hm.\n{call}\n{example}\n</think>\n\n", Reply("", "Hm.", [WRITE, NOW])),
         ("It is noon.\n", Reply("It is noon.", "It is noon.")),
+        ("It is noon.\n</think>\n", Reply("It is noon.", "It is noon.")),
         (f"Like {example} but no.</think>No.", Reply("No.", f"Like {example} but no.")),
         (f"Like {example}</think>{call}", Reply("", f"Like {example}", [WRITE])),
         (f"{unclosed}</think>{call}", Reply("", unclosed, [WRITE])),
     ):
         assert turn.reply(output) == expected, output
     assert turn.whole(f"Hm.\n{call}", is_cut=True) == Reply("", f"Hm.\n{call}")
-    assert Turn("gptoss").reply("<|channel|>analysis<|message|>Noon.") == Reply("Noon.", "Noon.")
+    for end in ("", "<|end|>", "<|end|><|start|>assistant<|channel|>final<|message|>"):
+        reply = Turn("gptoss").reply(f"<|channel|>analysis<|message|>Noon.{end}")
+        assert reply == Reply("Noon.", "Noon.")
 
 
 def test_what_only_looks_like_a_call_is_text():
@@ -168,6 +203,7 @@ def test_what_only_looks_like_a_call_is_text():
         ("qwen2_5", "```python\nprint({})\n```"),
         ("qwen2_5", hermes(f'{{"text": "{inner}"}}', "unknown")),
         ("qwen3_coder", "#include <functional> <function=> <function=now>"),
+        *(("qwen3_coder", f"{lead}```xml\n{xml('now')}\n```\nOK?") for lead in ("", "So:\n")),
         ("glm4moe", "Use <tool_call> now"),
         ("mistral_medium_3_5", "[a] [TOOL_CALLS] ?"),
     ):
@@ -180,6 +216,10 @@ def test_a_broken_call_is_never_completed():
         ("qwen2_5", hermes('{"text": "echo "hi" there"}')),
         ("qwen2_5", hermes('{"text": "a"} b"}')),
         ("qwen2_5", hermes('{"text": "a"}, "path": "b"')),
+        ("qwen2_5", hermes('{"text": "a"}}, "path": "b"}')),
+        ("mistral_medium_3_5", '[TOOL_CALLS]write[ARGS]{"text": "if c == "}": x()"}'),
+        ("llama3_1", '{"name": "write", "parameters": {"text": "c == "}}": x"}}'),
+        ("qwen3_coder", xml(text="a\n<parameter=path>\nb", path="c")),
         ("qwen2_5", hermes('{"text": "a}')),
         ("qwen2_5", hermes('{"mode": NaN}')),
         ("qwen2_5", hermes('{"a":' * 2000 + "1" + "}" * 2000)),

@@ -11,6 +11,7 @@ from router.output_parsing.formats import BUILT_IN, CALL_FORMATS, HARMONY
 from router.output_parsing.parser import ParserOptions
 from tests.router.output_parsing.models import HI, UNPUBLISHED, Reply, Turn, function, reply_of
 from tests.router.templates import PUBLISHED
+from wire.grammars import COSTLY
 
 TYPES = {"code": "string", "count": "integer", "digits": "string", "flag": "boolean"}
 STEP = {
@@ -115,7 +116,7 @@ def test_the_grammar_admits_a_templates_own_calls_and_no_wrong_argument(name):
         count = 1 if detect_call_format(turn.tokenizer).separator is None else 2
         calls = [("edit", ARGUMENTS), ("edit", {"flag": False})][:count]
         output = output_of(turn, calls)
-        assert turn.admits(output), output
+        assert turn.admits(output) and not turn.plan.grammar.endswith(COSTLY), output
         assert turn.reply(output).calls == calls
         for wrong in ({"count": "many"}, {"steps": [{"at": "noon"}]}):
             assert not turn.admits(output_of(turn, [("edit", wrong)])), json.dumps(wrong)

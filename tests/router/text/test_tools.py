@@ -224,7 +224,7 @@ def test_harmony_messages_go_by_their_headers(models):
     for output, expected in (
         (preamble + addressed("now", "{}"), ("Wait.", "", [("now", "{}")])),
         (f"{ANALYSIS}{ANALYSIS}{preamble}{final}Yes.", ("Wait.\nYes.", "Hm.\nHm.", [])),
-        (f"{ANALYSIS}<|channel|>fin", ("", "Hm.", [])),
+        (f"{ANALYSIS}<|channel|>fin", ("Hm.", "Hm.", [])),
         ("<|channel|>commentary to=functions.no", (" commentary to=functions.no", "", [])),
         ("No header at all", ("No header at all", "", [])),
     ):
