@@ -7,12 +7,13 @@ from typing import Any
 from router.anthropic.errors import error_body
 from router.anthropic.requests import MessagesBody
 from router.anthropic.serializer import MessagesSerializer
-from router.anthropic.unsupported import IN_MESSAGES_BODY, refuse_fields
+from router.anthropic.unsupported import IN_MESSAGES_BODY
 from router.api.adapter import ApiAdapter, NewSerializer
 from router.api.errors import ApiError
 from router.api.fields import validated
 from router.api.json_body import Json, json_object
 from router.api.request import GenerationRequest
+from router.api.unsupported import refuse_fields
 
 MESSAGES_PATH = "/v1/messages"
 

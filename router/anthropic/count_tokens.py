@@ -7,11 +7,12 @@ from fastapi import APIRouter, Request
 
 from router.anthropic.adapter import MESSAGES_PATH
 from router.anthropic.requests import CountTokensBody
-from router.anthropic.unsupported import IN_ANY_BODY, refuse_fields
+from router.anthropic.unsupported import IN_ANY_BODY
 from router.api.bounds import MAX_COUNTED_TOKENS
 from router.api.errors import checked_model, too_long
 from router.api.fields import validated
 from router.api.json_body import json_object
+from router.api.unsupported import refuse_fields
 from router.dispatch.cluster import Cluster
 from router.http.body import MAX_BODY_BYTES, BodyReader, body_chunks
 from router.text.prompt import chat_prompt

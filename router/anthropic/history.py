@@ -65,10 +65,12 @@ def chat_messages(turns: Sequence[AnyTurn], tools: OfferedTools) -> Iterator[Cha
             blocks = [block for index in indices for block in turns[index].content]
             yield _assistant_message(blocks, f"messages[{indices[0]}]")
             continue
+        has_results = False  # some clients send a file that a tool has read after the result
         for index in indices:
             turn, param = turns[index], f"messages[{index}]"
             if isinstance(turn, UserMessageParam):
-                yield from _user_messages(turn.content, tools, param)
+                has_results |= any(isinstance(block, ToolResultBlock) for block in turn.content)
+                yield from _user_messages(turn.content, tools, has_results, param)
             elif isinstance(turn, SystemMessageParam):
                 is_cleared = turn.clear_at == "next_user_message" and index < last_user
                 if text := lines(_system_texts(turn.content, is_cleared, tools, param)):
@@ -97,7 +99,7 @@ def _assistant_message(blocks: Sequence[JsonObject], param: str) -> ChatMessage:
 
 
 def _user_messages(
-    blocks: Sequence[UserBlock], tools: OfferedTools, param: str
+    blocks: Sequence[UserBlock], tools: OfferedTools, allows_media: bool, param: str
 ) -> Iterator[ChatMessage]:
     """Results come first, since templates expect them right after their calls."""
     has_results = any(isinstance(block, ToolResultBlock) for block in blocks)
@@ -108,8 +110,7 @@ def _user_messages(
             text = block.as_text(tools.load)
             yield ChatMessage("tool", text, tool_call_id=block.tool_use_id, param=block_param)
         elif not isinstance(block, ProviderBlock):
-            # Some clients send a file that a tool has read beside the result, not inside it.
-            if not has_results:
+            if not allows_media:
                 _refuse_media(block, block_param)
             texts.append(block.text)
     if any(texts) or not has_results:

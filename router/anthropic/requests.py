@@ -132,6 +132,9 @@ class MessagesBody(CountTokensBody):
 
     def to_request(self) -> GenerationRequest:
         chat, budget_tokens = self.to_chat(), self.thinking.budget_tokens
+        if chat.continue_final_message and (constraint := chat.output_constraint):
+            cause = "A format cannot follow a final assistant message"
+            raise ApiError(400, f"{constraint.param}: {cause}.", constraint.param)
         binds = budget_tokens is not None and self.max_tokens - budget_tokens >= _MIN_ANSWER_TOKENS
         if binds and self.thinking.type != "disabled":
             chat = chat._replace(thinking_budget_tokens=budget_tokens)
@@ -164,6 +167,9 @@ def _count_blocks(holders: list[Any]) -> int:
     for holder in holders:
         if isinstance(holder, dict):
             source = holder.get("source")
-            content = (source if isinstance(source, dict) else holder).get("content")
-            count += len(content) + _count_blocks(content) if isinstance(content, list) else 0
+            for content in (
+                holder.get("content"),
+                isinstance(source, dict) and source.get("content"),
+            ):
+                count += len(content) + _count_blocks(content) if isinstance(content, list) else 0
     return count

@@ -27,12 +27,9 @@ class DefinedTool(JsonObject):
     defer_loading: bool = False
 
     def converted(self, param: str) -> ChatTool:
-        """A template sees nothing else of it, since fields such as `cache_control` come and go."""
         examples = (json.dumps(example, ensure_ascii=False) for example in self.input_examples)
         description = "\nExample input: ".join([self.description, *examples])
-        function = {"name": self.name, "description": description, "parameters": self.input_schema}
-        for_template = {"type": "function", "function": function}
-        return ChatTool(self.name, description, self.input_schema, self.strict, for_template, param)
+        return ChatTool.of(self.name, description, self.input_schema, self.strict, param)
 
 
 class VersionedTool(JsonObject):

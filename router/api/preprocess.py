@@ -15,7 +15,7 @@ from router.api.truncation import Truncator
 from router.http.auth import Caller
 from router.json_schema.rules import MAX_GRAMMAR_CHARS, whole_grammar
 from router.output_parsing.parser import PlainParser
-from router.output_parsing.plan import NewParser, OutputPlan, plan_output
+from router.output_parsing.plan import NewParser, OutputPlan, plan_output, unforced_if_needed
 from router.text.chat import Chat
 from router.text.detokenizer import Detokenizer
 from router.text.prompt import chat_prompt
@@ -119,7 +119,10 @@ def _render(
         return
     plan = OutputPlan(partial(PlainParser, tokenizer, continues_text=True))
     if constraint := source.output_constraint:
-        plan = plan._replace(grammar=whole_grammar(constraint), grammar_param=constraint.param)
+        plan = plan._replace(
+            grammar=unforced_if_needed(whole_grammar(constraint), tokenizer),
+            grammar_param=constraint.param,
+        )
     for given in source.prompts:
         if truncator:
             given = truncator.prompt(given, source.add_special_tokens)

@@ -3,6 +3,7 @@
 from itertools import takewhile
 from typing import NamedTuple, Self
 
+from router.api.errors import too_long
 from router.api.limits import RequestLimits
 from router.api.request import Truncation
 from router.text.chat import Chat, ChatMessage
@@ -54,10 +55,11 @@ class Truncator(NamedTuple):
         """Messages that cannot reach the kept tokens keep their places, but not their text."""
         messages = list(chat.messages)
         lacking_tokens = 2 * self.kept_tokens  # since a template may trim a text
+        encoded_tokens = 0
         for at in self._from_kept_side(range(len(messages))):
             message = messages[at]
             if message.role in ("system", "developer"):  # a template may move it
-                content, _ = self._needed(message.content)
+                content, tokens = self._needed(message.content)
             elif lacking_tokens <= 0:
                 messages[at] = _emptied(message)
                 continue
@@ -65,6 +67,10 @@ class Truncator(NamedTuple):
                 content, tokens = self._needed(message.content)
                 lacking_tokens -= 0 if _may_be_dropped(message) else tokens
             messages[at] = message._replace(content=content)
+            encoded_tokens += tokens
+            if encoded_tokens > self._room_tokens:
+                cause = f"Before it is cut, a chat may have {self._room_tokens} tokens"
+                raise too_long(f"{cause} in system messages and near its kept end.", "messages")
         token_ids = chat_prompt(chat._replace(messages=messages), self.tokenizer, self._room_tokens)
         return self._kept(token_ids, self.kept_tokens)
 

@@ -13,6 +13,7 @@ from typing_extensions import TypedDict
 from router.anthropic import replies as anthropic
 from router.anthropic.requests import CountTokensBody, MessagesBody
 from router.api.json_body import Json
+from router.api.unsupported import UNSUPPORTED_OPTIONS
 from router.http.auth import OPEN_PATHS, is_admin
 from router.openai import replies
 from router.openai.replies import ErrorReply
@@ -20,7 +21,6 @@ from router.openai.requests import ChatBody, CompletionBody
 from router.openai.responses.replies import ResponseEvent, ResponseReply
 from router.openai.responses.requests import ResponsesBody
 from router.openai.tokenize import Detokenize, TokenizeChat, TokenizeText
-from router.openai.unsupported import UNSUPPORTED_OPTIONS
 from wire.metrics import TIERS
 
 _JSON, _EVENTS = "application/json", "text/event-stream"

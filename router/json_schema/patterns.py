@@ -31,6 +31,17 @@ _EQUIVALENTS = {
     )
 }
 
+# One step through a run of optional parts takes quadratic time and memory before any of
+# llguidance's limits is checked, and a trial cannot find that, since the run may begin at any
+# token. So many take about a quarter of a second at worst.
+MAX_REGEX_PARTS = 2000
+# A group counts even without a quantifier, since one of its alternatives may be empty.
+_PART = re.compile(r"\\.|\(\?|(\)?[*+?{]|\))", re.DOTALL)
+
+
+def parts_of(regex: str) -> int:
+    return sum(map(bool, _PART.findall(regex)))
+
 
 class Respelled(NamedTuple):
     patterns: list[str]  # whatever matches the original matches all of these

@@ -10,7 +10,7 @@ from decimal import Decimal
 from itertools import groupby, pairwise, permutations
 from typing import Any
 
-from router.json_schema.patterns import respelled
+from router.json_schema.patterns import MAX_REGEX_PARTS, Respelled, parts_of, respelled
 from router.json_schema.references import References, SchemaError
 from router.json_schema.string_formats import BUILT_IN, PATTERNS, UNENFORCEABLE
 from router.json_schema.values import TYPES, Values, part, types_of
@@ -62,6 +62,12 @@ def _counts(node: Node, least: str, most: str) -> Node:
         if type(count) not in (int, float) or count < 0 or count % 1:
             raise SchemaError(f"{key} must be a whole number")
     return {k: int(n) for k, n in counts.items() if k == least or n < _NEVER_REACHED}
+
+
+def _respelled(pattern: str) -> Respelled:
+    if parts_of(pattern) > MAX_REGEX_PARTS:
+        raise SchemaError(f"a pattern may have at most {MAX_REGEX_PARTS} groups and quantifiers")
+    return respelled(pattern)
 
 
 def _add(out: Node, constraint: Node) -> None:
@@ -183,7 +189,7 @@ class _Rewriter:
             if not isinstance(node["pattern"], str):
                 raise SchemaError("pattern must be a string")
             self._values.spend(len(node["pattern"]) // 4)
-            patterns, is_exact = respelled(node["pattern"])
+            patterns, is_exact = _respelled(node["pattern"])
             if not is_exact:
                 self._give_up(r"a pattern with a look-around, \b or a back-reference")
         if name in BUILT_IN:
@@ -255,7 +261,7 @@ class _Rewriter:
 
     def _by_pattern(self, given: Node) -> Node | None:
         """None if it cannot be told which names they cover."""
-        keys = [respelled(pattern) for pattern in given]
+        keys = [_respelled(pattern) for pattern in given]
         if not all(key.is_exact and len(key.patterns) == 1 for key in keys):
             self._give_up(r"patternProperties with a look-around, \b or a back-reference")
             return None

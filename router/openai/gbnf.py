@@ -9,7 +9,8 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 
-from router.openai.lexemes import MAX_LEXEME_PARTS, parts_of, written_out
+from router.json_schema.patterns import parts_of
+from router.openai.lexemes import MAX_LEXEME_PARTS, written_out
 
 _NAME = r"[A-Za-z0-9_-]++"
 _TOKEN = re.compile(

@@ -3,14 +3,15 @@
 No text can end that rule early. Each function raises ValueError, and workers find the other faults.
 """
 
+import json
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from router.json_schema.patterns import respelled
+from router.json_schema.patterns import MAX_REGEX_PARTS, parts_of, respelled
 from router.json_schema.work import work_of
 from router.openai.gbnf import gbnf_as_lark
-from router.openai.lexemes import MAX_LEXEME_PARTS, MAX_REGEX_PARTS, parts_of, written_out
+from router.openai.lexemes import MAX_LEXEME_PARTS, written_out
 
 _MOST_CHEAP_WORK = 5000  # of a regex or choices, as `work_of` counts it
 
@@ -94,9 +95,13 @@ def _check_lexemes(tokens: Iterator[re.Match[str]]) -> None:
     own_parts: Counter[str] = Counter()
     uses: dict[str, Counter[str]] = defaultdict(Counter)
     lexeme, has_alternatives = None, False  # of the definition that is being read
+    has_schema = False
     for token in tokens:
+        has_schema |= token.string.startswith("%json", token.start())
         if token["regex"]:
             _check_regex(token[0])
+        elif has_schema and token[0].startswith('"'):  # it may be a pattern
+            _check_regex(json.loads(token[0].removesuffix("i")))
         if head := token["head"] or token["ignore"]:
             is_lexeme = head.isupper() or token["options"] or token["ignore"]
             lexeme = head if is_lexeme else None

@@ -1,24 +1,10 @@
-"""Counts the optional and repeated parts of a lexeme, which is one regex to llguidance.
+"""Counts the optional and repeated parts of a grammar's lexemes, each one regex to llguidance."""
 
-One step through a run of them takes quadratic time and memory before any of llguidance's limits is
-checked. A trial of the grammar cannot find that, since the run may begin at any token.
-"""
-
-import re
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-# Either takes about a quarter of a second at worst. Parts cost more when they nest, and only the
-# names in a grammar can nest them deeply.
-MAX_REGEX_PARTS = 2000
+# Parts cost more when they nest, and only the names in a grammar can nest them deeply.
 MAX_LEXEME_PARTS = 500
-
-# A group counts even without a quantifier, since one of its alternatives may be empty.
-_PART = re.compile(r"\\.|\(\?|(\)?[*+?{]|\))", re.DOTALL)
-
-
-def parts_of(regex: str) -> int:
-    return sum(map(bool, _PART.findall(regex)))
 
 
 def written_out(own_parts: Mapping[str, int], uses: Mapping[str, Counter[str]]) -> dict[str, int]:

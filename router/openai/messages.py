@@ -22,10 +22,10 @@ from router.api.bounds import (
 )
 from router.api.errors import ApiError
 from router.api.fields import JsonObject, validated
+from router.api.unsupported import unsupported
 from router.openai.reasoning import ReasoningFields
 from router.openai.structured_outputs import ConstraintFields
 from router.openai.tool_media import MEDIA_KINDS, with_notes_for_media
-from router.openai.unsupported import unsupported
 from router.text.chat import Chat, ChatMessage, ChatRole, ChatTool, ChatToolCall
 
 _Mode = Literal["none", "auto", "required"]

@@ -12,16 +12,16 @@ from router.api.errors import ApiError
 from router.api.fields import JsonObject, validated
 from router.api.json_body import json_object
 from router.api.request import GenerationParams, GenerationRequest, TextPrompts, Truncation
-from router.openai.messages import Conversation
-from router.openai.reasoning import names_budget_processor
-from router.openai.structured_outputs import ConstraintFields
-from router.openai.unsupported import (
+from router.api.unsupported import (
     CHAT_ONLY_OPTIONS,
     UNSUPPORTED_OPTIONS,
     is_same,
     refuse_unsupported,
     unsupported,
 )
+from router.openai.messages import Conversation
+from router.openai.reasoning import names_budget_processor
+from router.openai.structured_outputs import ConstraintFields
 
 MAX_CHOICES_EACH = 128
 MAX_CHOICES = 512  # of all a request's prompts

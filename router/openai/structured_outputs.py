@@ -8,10 +8,10 @@ from pydantic_core import from_json
 
 from router.api.errors import ApiError
 from router.api.fields import JsonObject
+from router.api.unsupported import unsupported
 from router.json_schema.rules import MAX_SCHEMA_CHARS, OutputConstraint, Schema
 from router.openai.formats import ResponseFormat
 from router.openai.lark_rules import choice_rule, grammar_rule, regex_rule
-from router.openai.unsupported import unsupported
 
 MAX_CONSTRAINT_CHOICES = 16_384
 

@@ -13,11 +13,11 @@ from router.api.fields import JsonObject, validated
 from router.api.json_body import Json, json_object
 from router.api.limits import RequestLimits
 from router.api.truncation import Truncator
+from router.api.unsupported import PROMPT_OPTIONS, refuse_unsupported
 from router.dispatch.cluster import Cluster
 from router.http.body import MAX_BODY_BYTES, BodyReader, body_chunks
 from router.openai.messages import Conversation
 from router.openai.requests import TruncationFields
-from router.openai.unsupported import PROMPT_OPTIONS, refuse_unsupported
 from router.text.prompt import chat_prompt
 from router.text.tokenizer import Tokenizer
 

@@ -45,6 +45,16 @@ class ChatTool(NamedTuple):
     for_template: dict[str, Any]
     param: str = ""  # where the body has it, if not at its place in "tools"
 
+    @classmethod
+    def of(
+        cls, name: str, description: str, parameters: dict[str, Any], strict: bool, param: str
+    ) -> "ChatTool":
+        """A template sees nothing else of it, since fields such as `cache_control` come and go."""
+        fields = {"name": name, "description": description, "parameters": parameters}
+        function = {key: value for key, value in fields.items() if value}
+        for_template = {"type": "function", "function": function}
+        return cls(name, description, parameters, strict, for_template, param)
+
     @property
     def arguments_schema(self) -> Schema:
         return Schema((self.parameters or _NO_PARAMETERS) | {"type": "object"}, self.strict)
@@ -81,5 +91,9 @@ class Chat(NamedTuple):
             if name not in offered:
                 raise ApiError(400, f"tool_choice: {name!r} is not among the tools.", "tool_choice")
         if self.must_call and not names:
-            raise ApiError(400, "tool_choice requires a call, but of no tools.", "tool_choice")
+            raise ApiError(
+                400,
+                "tool_choice requires a call, but there are no tools, or only a provider's.",
+                "tool_choice",
+            )
         return [offered[name] for name in names]

@@ -17,7 +17,7 @@ class ResponsesAdapter:
     def convert(
         self, raw: bytearray, room_tokens: int, defaults: Mapping[str, Any]
     ) -> tuple[GenerationRequest, NewSerializer]:
-        body = parse_responses_body(raw, defaults)
+        body = parse_responses_body(raw, room_tokens, defaults)
         tools = body.flat_tools()
         request = body.to_request(tools)
         options = ResponseOptions(

@@ -26,7 +26,8 @@ class _AssistantTurn:
     calls: list[ChatToolCall] = field(default_factory=list)
 
     def converted(self) -> ChatMessage:
-        text, reasoning = ("\n".join(filter(None, each)) for each in (self.texts, self.reasoning))
+        """Its texts are pieces of one output, so nothing goes between them."""
+        text, reasoning = "".join(self.texts), "\n".join(self.reasoning)
         return ChatMessage("assistant", text, reasoning, tool_calls=self.calls, param=self.param)
 
 
@@ -40,6 +41,7 @@ def chat_messages(items: Sequence[InputItem], tools: FlatTools) -> list[ChatMess
             turns.append(last := _AssistantTurn(param))
         return last
 
+    follows_results = False  # some agents deliver a tool's images in user messages after its result
     for index, item in enumerate(items):
         param = f"input[{index}]"
         match item:
@@ -51,13 +53,14 @@ def chat_messages(items: Sequence[InputItem], tools: FlatTools) -> list[ChatMess
                 text = text_of(item.output)
                 turns.append(ChatMessage("tool", text, tool_call_id=item.call_id, param=param))
             case MessageItem():
-                # Some agents deliver a tool's image in a user message after its result.
-                if not (turns and isinstance(turns[-1], ChatMessage) and turns[-1].role == "tool"):
+                if not follows_results:
                     _check_is_text(item, param)
                 if item.role == "assistant":
                     assistant_turn(param).texts.append(text_of(item.content))
                 else:
                     turns.append(ChatMessage(item.role, text_of(item.content), param=param))
+        has_media = isinstance(item, MessageItem) and any(part.is_media for part in item.content)
+        follows_results = isinstance(item, CallOutputItem) or has_media
     # Reasoning alone is what a failed stream left behind. The reply joins it in the next request.
     if turns and isinstance(last := turns[-1], _AssistantTurn) and not (last.texts or last.calls):
         turns.pop()

@@ -11,6 +11,7 @@ from router.api.errors import ApiError
 from router.api.fields import JsonObject, validated
 from router.api.json_body import json_object
 from router.api.request import GenerationRequest
+from router.api.unsupported import UNSUPPORTED_OPTIONS, NeutralValues, refuse_fields
 from router.json_schema.rules import Schema
 from router.openai.formats import NamedSchema, ResponseFormat
 from router.openai.reasoning import ReasoningFields, ReasoningOptions
@@ -18,7 +19,6 @@ from router.openai.requests import Body
 from router.openai.responses.history import chat_messages
 from router.openai.responses.input_items import AdditionalToolsItem, InputItem
 from router.openai.responses.tools import AnyTool, FlatTools, ProviderTool, ResponsesToolChoice
-from router.openai.unsupported import UNSUPPORTED_OPTIONS, NeutralValues, refuse_unsupported
 from router.text.chat import Chat, ChatMessage
 
 MAX_METADATA_PAIRS = 16
@@ -213,10 +213,11 @@ class ResponsesBody(Body, ReasoningFields):
         yield from super()._asked()
 
 
-def parse_responses_body(raw: bytearray, defaults: Mapping[str, Any]) -> ResponsesBody:
-    data = json_object(raw, param="input")
-    for condition, options in REFUSED_OPTIONS.items():
-        refuse_unsupported(data, options, condition)
+def parse_responses_body(
+    raw: bytearray, room_tokens: int, defaults: Mapping[str, Any]
+) -> ResponsesBody:
+    data = json_object(raw, room_tokens, "input")
+    refuse_fields(data, REFUSED_OPTIONS)
     data |= {name: value for name, value in defaults.items() if data.get(name) is None}
     return validated(ResponsesBody, data)
 

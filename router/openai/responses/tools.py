@@ -42,7 +42,7 @@ class FunctionTool(Function):
     type: Literal["function"]
 
     def converted(self, name: str, preface: str, param: str) -> ChatTool:
-        return _chat_tool(name, preface + self.description, self.parameters, self.strict, param)
+        return ChatTool.of(name, preface + self.description, self.parameters, self.strict, param)
 
     def echoed(self) -> Json:
         return self.model_dump(include={"type", "name", "description", "parameters", "strict"})
@@ -71,7 +71,7 @@ class CustomTool(FunctionName):
         if self.format.type == "grammar":
             kind = "Lark grammar" if self.format.syntax == "lark" else "regular expression"
             lines.append(f"That text must match this {kind}:\n{self.format.definition}")
-        return _chat_tool(name, preface + "\n".join(filter(None, lines)), PARAMETERS, False, param)
+        return ChatTool.of(name, preface + "\n".join(filter(None, lines)), PARAMETERS, False, param)
 
     def echoed(self) -> Json:
         return self.model_dump(exclude_none=True)
@@ -232,10 +232,3 @@ class ResponsesToolChoice(ChosenTool):
         if self.tools is not None:
             return self.model_dump(include={"type", "mode", "tools"}, exclude_none=True)
         return {"type": self.type, "name": self.name} if self.type in _CALLABLE else self.type
-
-
-def _chat_tool(name: str, description: str, parameters: Json, strict: bool, param: str) -> ChatTool:
-    fields = {"name": name, "description": description, "parameters": parameters}
-    function = {key: value for key, value in fields.items() if value}
-    for_template = {"type": "function", "function": function}
-    return ChatTool(name, description, parameters, strict, for_template, param)

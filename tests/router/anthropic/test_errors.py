@@ -8,8 +8,11 @@ import pytest
 from pydantic import TypeAdapter
 
 from router.anthropic import count_tokens, replies
+from router.anthropic.requests import MessagesBody
+from router.anthropic.unsupported import IN_MESSAGES_BODY
 from router.api import bounds
 from router.http.body import MAX_BODY_BYTES
+from router.openai.requests import ChatBody
 from tests.router.anthropic.rig import (
     CITY,
     COUNT,
@@ -270,3 +273,24 @@ def test_a_refusal_has_its_status_and_a_later_failure_is_the_last_event(
     assert (failed.value.status_code, failed.value.body["error"]["type"]) == (200, "api_error")
     reply = rig.http.post(MESSAGES, json=body(), headers={"x-api-key": "none"})
     assert (reply.status_code, error_in(reply)["type"]) == (503, "api_error")
+
+
+def test_no_field_of_a_chat_that_changes_the_answer_is_ignored():
+    refused = {name for options in IN_MESSAGES_BODY.values() for name in options}
+    only_with_others = {"spaces_between_special_tokens", "truncation_side"}
+    harmless = {"parallel_tool_calls", "stream_options", *only_with_others}
+    assert ChatBody.model_fields.keys() - MessagesBody.model_fields.keys() - refused == harmless
+
+
+def test_what_is_refused_beside_a_prefill_a_stray_field_or_a_default(rig):
+    as_json = {"format": {"type": "json_schema", "schema": CITY}}
+    blocks = [text("a")] * (bounds.MAX_CONTENT_PARTS + 1)
+    for fields, cause in (
+        ({"messages": [HI, assistant(text("{"))], "output_config": as_json}, "output_config"),
+        ({"messages": [user(*blocks) | {"source": {}}]}, "content blocks"),
+        ({"skip_special_tokens": False}, "skip_special_tokens"),
+    ):
+        reply = rig.http.post(MESSAGES, json=body(**fields))
+        assert reply.status_code == 400 and cause in reply.text
+    after_result = [HI, assistant(use("a")), user(result("a", "ok")), user(IMAGE)]
+    assert "image omitted" in rig.prompt(messages=after_result, n=1, skip_special_tokens=True)

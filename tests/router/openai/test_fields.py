@@ -189,3 +189,9 @@ def test_a_field_that_would_change_the_reply_is_refused_unless_it_is_neutral(sha
     plain, same = (submitted(shared_rig, path, seed=1, **fields) for fields in ({}, neutral))
     for field in ("prompt", "sampling", "steering", "max_tokens"):
         assert getattr(plain, field) == getattr(same, field)
+
+
+def test_messages_that_are_never_cut_are_refused_before_all_are_encoded(shared_rig):
+    messages = [{"role": "system", "content": "a b " * 4000}] * 900
+    reply = shared_rig.post(CHAT, messages=messages, truncate_prompt_tokens=10)
+    assert reply.status_code == 400 and "Before it is cut" in reply.text

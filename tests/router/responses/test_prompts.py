@@ -130,7 +130,8 @@ def test_reasoning_is_dropped_if_foreign_or_out_of_context():
 def test_a_tools_image_or_file_becomes_a_note():
     output = [{"type": "input_text", "text": "See"}, IMAGE, {"type": "input_file", "file_id": "f"}]
     attached = {"role": "user", "content": [IMAGE]}
-    *_, in_result, after_it = messages_of(USER, called("a"), result("a", output), attached)
+    items = USER, called("a"), result("a", output), attached, attached
+    *_, in_result, _, after_it = messages_of(*items)
     assert in_result.content == f"See\n{omitted_note('image')}\n{omitted_note('file')}"
     assert after_it.content == omitted_note("image")
 

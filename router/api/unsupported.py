@@ -100,6 +100,11 @@ def refuse_unsupported(body: Json, options: NeutralValues, condition: str = "") 
             raise unsupported(name, condition)
 
 
+def refuse_fields(body: Json, options_by_condition: Mapping[str, NeutralValues]) -> None:
+    for condition, options in options_by_condition.items():
+        refuse_unsupported(body, options, condition)
+
+
 def is_same(value: object, neutral: object) -> bool:
     # To Python, True equals 1.
     return value == neutral and isinstance(value, bool) == isinstance(neutral, bool)
