@@ -20,7 +20,7 @@ from tests.observing import wait_until
 @pytest.mark.parametrize(("small", "large"), [("prefill", "decode"), ("decode", "prefill")])
 def test_a_prompt_too_long_for_either_pool_is_refused_by_name(make_rig, small, large, stream):
     rig = make_rig(**{f"{small}_cache_tokens": 128, f"{large}_cache_tokens": 512})
-    with pytest.raises(openai.BadRequestError, match=f"300 tokens.*{small} worker.*128"):
+    with pytest.raises(openai.BadRequestError, match=f"300 tokens(?=.*128).*{small} worker"):
         rig.create(random_prompt(0, 300), 4, stream)
     assert rig.metric("steps_total") == 0
     rig.assert_drained(random_prompt(1, 127))
