@@ -36,6 +36,8 @@ class SimTurn(NamedTuple):
     tenant: Tenant = DEFAULT_TENANT  # whose name salts the keys when the turn is sent
     client: SimClient = SimClient()
     prompts: int = 1  # in its request, all of these sizes and with no page in common
+    session_id: str = ""  # its client's name for the conversation, if it gives one
+    finish_reason: str = "stop"  # which the router learns only when the answer ends
 
 
 class SimTraffic(NamedTuple):

@@ -137,6 +137,7 @@ class GenerationRunner:
 
         # Before the last bytes: a slow reader must not keep a worker going past a stop string,
         # and a client that has its reply must find it counted.
+        stream.finish_reason = delta.finish_reason
         self._cluster.release(stream)
         self._unfinished -= 1
         if not self._unfinished:

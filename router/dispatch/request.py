@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
 from router.admission.client import ClientTerms
+from router.routing.hints import CacheHints
 from router.routing.policy import Route
 from router.tenants.tenant import DEFAULT_TENANT, Tenant
 from wire.keys import PageKey
@@ -41,10 +42,13 @@ class RoutedRequest(ABC):
         self.id = request_id
         self.prompt_tokens = prompt_tokens
         self.max_tokens = max_tokens
-        # These three are the caller's to set, before it opens the request.
+        # These four are the caller's to set, before it opens the request.
         self.tenant: Tenant = DEFAULT_TENANT
         self.priority = 0
+        self.hints = CacheHints()
         self.client: ClientTerms | None = None  # of a request's first choice alone
+        # The caller's to set before it releases a finished answer: stop, length or tool_calls.
+        self.finish_reason: str | None = None
         self.output_tokens = 0
         self.arrival = 0  # its rank among this dispatcher's requests
         self.sibling_route: Route | None = (
