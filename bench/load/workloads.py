@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from bench.sim import traffic as simulated
 from bench.sim.source import Case, Source
-from bench.sim.trace import BLOCK_TOKENS, TraceRow
+from bench.traces.reader import BLOCK_TOKENS
+from bench.traces.trace import TraceRow
 from wire.settings import Settings
 
 # The grain at which the simulator's workloads share prefixes here.

@@ -67,8 +67,11 @@ class SimClients:
     def start_next(self) -> None:
         for conversation, turns in self._conversations:
             if (turn := next(turns, None)) is not None:
-                self._clock.at(turn.delay_s, self._send, conversation, turn, turns)
-                self._clock.at(turn.delay_s, self.start_next)
+                if turn.delay_s <= self._until_s:
+                    self._clock.at(turn.delay_s, self._send, conversation, turn, turns)
+                    self._clock.at(turn.delay_s, self.start_next)
+                else:
+                    self._metrics.withheld()
                 return
 
     def _send(
@@ -76,6 +79,7 @@ class SimClients:
     ) -> None:
         client, now_s = turn.client, self._clock.now_s
         if now_s > self._until_s:
+            self._metrics.withheld()
             return
         place = conversation if client.router is None else client.router
         router = self._routers[place % len(self._routers)]

@@ -33,7 +33,7 @@ def simulate(
     routers: int = 1,
 ) -> SimResult:
     clock = Clock()
-    metrics = SimMetrics(clock, settings.page_size, on_end)
+    metrics = SimMetrics(clock, settings.page_size, on_end, traffic.until_s)
     fronts = [SimRouter(settings, clock) for _ in range(routers)]
     store_bytes = 0 if settings.store_kind == "none" else settings.store_bytes
     store = SimStore(store_bytes // (profile.kv_token_bytes * settings.page_size))

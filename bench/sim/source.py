@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from bench.sim.hardware import Profile
 from bench.sim.traffic import SimClient, SimTraffic
+from bench.traces.schedule import TracePace
 from router.tenants.tenant import Tenant
 from wire.settings import Settings
 
@@ -16,6 +17,14 @@ class Case(NamedTuple):
     routers: int = 1
     client_timeout: float | None = None  # for the first token, which each client states
     tenants: tuple[Tenant, ...] = ()  # of the file that the settings name
+    duration: float | None = None  # after which nothing is sent
+    closed_loop: bool = False
+    think_time: float | None = None
+    clients: int | None = None
+
+    @property
+    def pace(self) -> TracePace:
+        return TracePace(self.load, self.closed_loop, self.think_time, self.clients)
 
     @property
     def client(self) -> SimClient:

@@ -1,83 +1,42 @@
-"""Reads traces in Mooncake's format: a JSON object for each request, one a line."""
+"""Turns a trace into a simulated cluster's traffic."""
 
 import hashlib
-import io
-import json
-import re
-import reprlib
 import struct
-from collections.abc import Sequence
-from itertools import starmap
-from pathlib import Path
-from typing import Any, NamedTuple
 
 from bench.sim.source import Case
 from bench.sim.traffic import SimTraffic, SimTurn
-from router.tenants.tenant import DEFAULT_TENANT, Tenant
-from wire.errors import StartupError
+from bench.traces.schedule import DueRow, schedule
+from bench.traces.trace import Trace, TraceRow
+from router.tenants.tenant import Tenant
 from wire.keys import PageKey, pages_for
-
-BLOCK_TOKENS = 512
-MAX_TRACE_BYTES = 256 << 20
-MAX_INPUT_TOKENS = 10_000_000
-MAX_OUTPUT_TOKENS = 1_000_000
-MAX_TIMESTAMP_MS = 10**13  # leaves room for Unix time
-MAX_SPAN_DAYS = 366
-MAX_TENANT_CHARS = 256
-_EXACT_FLOATS = 2**53  # past it, two ids may have been rounded to one
-# What pasting, or joining files, leaves behind. No field that we read can hold one.
-_ODD_SPACES = re.compile("[\xa0\u2000-\u200b\u202f\u205f\u2060\u3000\ufeff]")
-_NUMERAL = re.compile(r"-?[0-9]{1,40}(?P<fraction>\.[0-9]{1,2}|\.[0-9]{4,20})?")
 
 # A digest of the text up to the end of the page's block, and the page's number.
 _DIGEST_BYTES = 12
 _KEY = struct.Struct(f"<{_DIGEST_BYTES}sI")
 
 
-class TraceRow(NamedTuple):
-    """Rows sort by time and then by content, so the file's order never matters."""
-
-    timestamp_ms: float
-    hash_ids: list[int]
-    input_tokens: int
-    output_tokens: int
-    tenant: str = DEFAULT_TENANT.name
-
-
-def read_trace(file: Path) -> list[TraceRow]:
-    rows = {}
-    for number, line in enumerate(io.StringIO(_read_text(file), newline=None), start=1):
-        try:
-            if line.strip():
-                rows[number] = _parse_row(line.rstrip())
-        except ValueError as error:
-            raise StartupError(f"{file}, line {number}: {error}") from None
-    if not rows:
-        raise StartupError(f"{file} is empty: it holds no requests")
-    lines = sorted(rows, key=rows.__getitem__)
-    if rows[lines[-1]].timestamp_ms - rows[lines[0]].timestamp_ms > MAX_SPAN_DAYS * 86_400_000:
-        raise StartupError(
-            f"{file}, line {lines[-1]}: timestamp is over {MAX_SPAN_DAYS} days after that of "
-            f"line {lines[0]}; timestamps are milliseconds"
-        )
-    return [rows[number] for number in lines]
-
-
-def replay(rows: Sequence[TraceRow], case: Case) -> SimTraffic:
-    """The load is open: each request comes at its time, counted from the first's."""
-    tenants = {row.tenant: Tenant(row.tenant) for row in rows}
+def replay(trace: Trace, case: Case) -> SimTraffic:
+    tenants = {name: Tenant(name) for name in {row.tenant for row in trace.rows}}
     tenants |= {tenant.name: tenant for tenant in case.tenants}
 
-    def conversation(number: int, row: TraceRow) -> list[SimTurn]:
-        delay_s = (row.timestamp_ms - rows[0].timestamp_ms) / 1000 / case.load
-        keys = _keys(row, number, case.settings.page_size)
-        turn = SimTurn(delay_s, row.input_tokens, row.output_tokens, keys, tail_id=row.hash_ids[-1])
-        return [turn._replace(tenant=tenants[row.tenant], client=case.client)]
+    def turn(due: DueRow) -> SimTurn:
+        row = due.row
+        return SimTurn(
+            due.delay_s,
+            row.input_tokens,
+            row.output_tokens,
+            _keys(row, due.number, trace.block_tokens, case.settings.page_size),
+            tail_id=row.hash_ids[-1],
+            tenant=tenants[row.tenant],
+            client=case.client,
+            session_id=row.session_id,
+            finish_reason=row.finish_reason,
+        )
 
-    return SimTraffic(starmap(conversation, enumerate(rows)), len(rows))
+    return SimTraffic((map(turn, dues) for dues in schedule(trace, case.pace)), len(trace.rows))
 
 
-def _keys(row: TraceRow, number: int, page_size: int) -> list[PageKey]:
+def _keys(row: TraceRow, number: int, block_tokens: int, page_size: int) -> list[PageKey]:
     # Chained, so that equal keys mean equal prefixes even where a trace's ids name a block alone.
     digests = [b""]
     for hash_id in row.hash_ids:
@@ -87,100 +46,6 @@ def _keys(row: TraceRow, number: int, page_size: int) -> list[PageKey]:
     own = number.to_bytes(_DIGEST_BYTES)
     ends = range(page_size, row.input_tokens + row.output_tokens + 1, page_size)
     return [
-        _KEY.pack(digests[pages_for(end, BLOCK_TOKENS)] if end <= row.input_tokens else own, page)
+        _KEY.pack(digests[pages_for(end, block_tokens)] if end <= row.input_tokens else own, page)
         for page, end in enumerate(ends)
     ]
-
-
-def _read_text(file: Path) -> str:
-    try:
-        with file.open("rb") as stream:
-            content = stream.read(MAX_TRACE_BYTES + 1)
-        if len(content) > MAX_TRACE_BYTES:
-            raise StartupError(f"{file} is over {MAX_TRACE_BYTES >> 20} MiB, too large for a trace")
-        return _ODD_SPACES.sub(" ", content.decode(json.detect_encoding(content)))
-    except OSError as error:
-        raise StartupError(f"cannot read {file}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        number = error.object.count(b"\n", 0, error.start) + 1
-        raise StartupError(
-            f"{file}, line {number}: not UTF-8 text; unpack the file, or save it as UTF-8"
-        ) from None
-
-
-def _parse_row(line: str) -> TraceRow:
-    try:
-        fields = json.loads(line)
-    except json.JSONDecodeError as error:
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        if line.strip() == "[":
-            cause = "it opens an array, which `jq -c '.[]'` turns into lines"
-        elif line.startswith("```"):
-            cause = "it is a Markdown fence"
-        raise ValueError(f"not valid JSON ({cause}); a trace has one object a line") from None
-    except (RecursionError, ValueError):
-        raise ValueError("its JSON is nested too deeply, or has an endless number") from None
-    if not isinstance(fields, dict):
-        raise ValueError("not a JSON object; a trace has one object a line")
-    needed = ("timestamp", "input_length", "output_length", "hash_ids")
-    if missing := [name for name in needed if name not in fields]:
-        raise ValueError(f"missing {', '.join(missing)}")
-
-    timestamp_ms = _number(fields, "timestamp", -MAX_TIMESTAMP_MS, MAX_TIMESTAMP_MS)
-    input_tokens = _count(fields, "input_length", 1, MAX_INPUT_TOKENS)
-    # A prefill always draws a token, even for a client that left before reading it.
-    output_tokens = max(1, _count(fields, "output_length", 0, MAX_OUTPUT_TOKENS))
-    hash_ids = _ids(fields["hash_ids"])
-    if len(hash_ids) != (blocks := pages_for(input_tokens, BLOCK_TOKENS)):
-        raise ValueError(
-            f"hash_ids has {len(hash_ids)} ids, but an input_length of {input_tokens} needs "
-            f"{blocks}, one for each block of {BLOCK_TOKENS} tokens"
-        )
-    return TraceRow(
-        timestamp_ms, hash_ids, input_tokens, output_tokens, _tenant(fields.get("tenant"))
-    )
-
-
-def _tenant(written: Any) -> str:
-    """Anonymised traces number their tenants, and a converter from CSV leaves "" for none."""
-    if type(written) is float and written.is_integer():
-        written = int(written)
-    name = "" if written is None else str(written).strip()
-    is_name = len(name) <= MAX_TENANT_CHARS and name.isprintable()
-    if not is_name or (name and type(written) not in (str, int)):
-        raise ValueError(f"tenant is {reprlib.repr(written)}, but should be a name or an integer")
-    return name or DEFAULT_TENANT.name
-
-
-def _ids(written: Any) -> list[int]:
-    if isinstance(written, list) and set(map(type, written)) <= {int}:
-        return written
-    ids: list[Any] = list(map(_unquote, written)) if isinstance(written, list) else [None]
-    if not all(type(one) is int or (type(one) is float and one.is_integer()) for one in ids):
-        raise ValueError(f"hash_ids is {reprlib.repr(written)}, but should be a list of integers")
-    if rounded := [one for one in ids if type(one) is float and abs(one) >= _EXACT_FLOATS]:
-        raise ValueError(f"hash_ids has {rounded[0]}, which has lost digits; write ids as integers")
-    return list(map(int, ids))
-
-
-def _unquote(value: Any) -> Any:
-    """Converters from CSV quote numbers. "1.200" stays text, since it has two readings."""
-    if isinstance(value, str) and (numeral := _NUMERAL.fullmatch(value.strip())):
-        return float(value) if numeral["fraction"] else int(value)
-    return value
-
-
-def _number(fields: dict[str, Any], name: str, least: int, most: int) -> float:
-    value: float = _unquote(fields[name])
-    if type(value) not in (int, float) or not least <= value <= most:
-        raise ValueError(
-            f"{name} is {reprlib.repr(value)}, but should be a number from {least:,} to {most:,}"
-        )
-    return value
-
-
-def _count(fields: dict[str, Any], name: str, least: int, most: int) -> int:
-    value = _number(fields, name, least, most)
-    if value != int(value):
-        raise ValueError(f"{name} is {value}, but should be a whole number")
-    return int(value)

@@ -43,7 +43,7 @@ class SimTurn(NamedTuple):
 class SimTraffic(NamedTuple):
     """It can be run once. A turn is made only when it is due, so that long runs fit in memory."""
 
-    # In the order of their first turns' delays. A row of a trace is a conversation of one turn.
+    # In the order of their first turns' delays. In an open loop, each has one turn.
     conversations: Iterable[Iterable[SimTurn]]
     requests: int  # in all of them, for showing progress
     until_s: float = math.inf  # after which nothing is sent

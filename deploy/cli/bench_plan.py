@@ -15,8 +15,9 @@ from bench.load.prompts import Writer
 from bench.load.result import Targets
 from bench.load.workloads import SHAPES, BenchShape, BenchTraffic, from_simulator, replayed, shaped
 from bench.report.comparison import Values
-from bench.sim.trace import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS, read_trace
 from bench.sim.workloads import WORKLOADS
+from bench.traces.reader import read_trace
+from bench.traces.trace import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS
 from deploy.cli.bench_flags import WORKLOAD_NAMES, BenchFlags
 from deploy.cli.sweep import MAX_LOAD, MAX_RUNS, split_values
 from deploy.config.loader import RawSetting, flag_of, parse
@@ -134,7 +135,7 @@ def _paces(flags: BenchFlags, source: _TrafficSource) -> list[dict[str, Any]]:
 def _source(flags: BenchFlags, numbers: dict[str, Any]) -> _TrafficSource:
     if flags.trace is not None:
         _refuse(flags, ["workload", *BenchShape._fields], "does not apply to a trace")
-        rows, most_tokens = read_trace(flags.trace), numbers.get("max_model_len", math.inf)
+        rows, most_tokens = read_trace(flags.trace).rows, numbers.get("max_model_len", math.inf)
         kept = [row for row in rows if row.input_tokens + row.output_tokens <= most_tokens]
         if not kept:
             raise StartupError(f"no request of {flags.trace} fits --max-model-len {most_tokens}")

@@ -167,6 +167,20 @@ def simulate(
             metavar="NUMBER", help="Multiplies a trace's rate or a workload's clients. Default: 1."
         ),
     ] = None,
+    closed_loop: Annotated[
+        bool, typer.Option("--closed-loop", help="A trace's turn waits for the last one's answer.")
+    ] = False,
+    clients: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NUMBER", help="Of --closed-loop: keep so many conversations going."),
+    ] = None,
+    think_time: Annotated[
+        list[str] | None,
+        typer.Option(metavar="SECONDS", help="Of --closed-loop: replaces the trace's pauses."),
+    ] = None,
+    duration: Annotated[
+        list[str] | None, typer.Option(metavar="SECONDS", help="Send nothing after this long.")
+    ] = None,
     seed: Annotated[
         list[str] | None, typer.Option(metavar="NUMBER", help="Of a workload's draws. Default: 0.")
     ] = None,
@@ -207,6 +221,8 @@ def simulate(
 
     source = with_hardware(choose_source(trace, workload), gather({}, os.environ, config), profile)
     own = {"load": load, "seed": seed, "client_timeout": client_timeout, "routers": routers}
+    own |= {"clients": clients, "think_time": think_time, "duration": duration}
+    own["closed_loop"] = ["true"] if closed_loop else None
     cases = list_cases(source, {**flags, **own}, os.environ, config)
     tenants = (Path(case.settings.tenants) for case in cases if case.settings.tenants)
     run_simulations(source, cases, choose_output(as_json, html, trace, profile, config, *tenants))

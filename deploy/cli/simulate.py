@@ -1,5 +1,6 @@
 """`kvrelay simulate`."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from itertools import count
@@ -13,8 +14,9 @@ from bench.sim.results.report import compare
 from bench.sim.results.result import SimExchange, SimResult
 from bench.sim.run import simulate
 from bench.sim.source import Case, Source
-from bench.sim.trace import read_trace, replay
+from bench.sim.trace import replay
 from bench.sim.workloads import WORKLOADS
+from bench.traces.reader import read_trace
 from deploy.cli.output import ReportOutput, showing_progress
 from deploy.cli.sweep import values_of
 from wire.errors import StartupError
@@ -42,7 +44,7 @@ def run_simulations(source: Source, cases: Sequence[Case], output: ReportOutput)
 
 
 def _run(source: Source, case: Case, title: str) -> Run[SimResult]:
-    traffic = source.traffic(case)
+    traffic = source.traffic(case)._replace(until_s=case.duration or math.inf)
     with showing_progress(title, traffic.requests) as on_progress:
         ended = count(1)
 

@@ -56,6 +56,10 @@ _OF_CASE: dict[str, tuple[type, dict[str, float]]] = {
     "seed": (int, {}),
     "routers": (int, {"ge": 1, "le": MAX_ROUTERS}),
     "client_timeout": (float, {"gt": 0, "le": 86_400}),
+    "duration": (float, {"gt": 0, "le": 366 * 86_400}),
+    "closed_loop": (bool, {}),
+    "think_time": (float, {"ge": 0, "le": 86_400}),
+    "clients": (int, {"ge": 1, "le": 1_000_000}),
 }
 # With no store, and no prefill on decode workers, every hit comes from a cache that was sized.
 _DEFAULTS = {"page_size": 512, "store": "none", "disaggregation": "always"}
@@ -111,6 +115,8 @@ def values_of(case: Case) -> Values:
     settings = {name: getattr(case.settings, name) for name in SIMULATED}
     values = {"load": case.load, **settings, "seed": case.seed}
     values |= {"routers": case.routers, "client_timeout": case.client_timeout}
+    values |= {"duration": case.duration, "closed_loop": case.closed_loop or None}
+    values |= {"think_time": case.think_time, "clients": case.clients}
     if values["max_queued_requests"] == _NO_LIMITS["max_queued_requests"]:
         values["max_queued_requests"] = None
     return values

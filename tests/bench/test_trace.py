@@ -3,9 +3,10 @@ import json
 
 import pytest
 
-from bench.sim import trace
 from bench.sim.source import Case
-from bench.sim.trace import read_trace, replay
+from bench.sim.trace import replay
+from bench.traces import reader
+from bench.traces.reader import read_trace
 from router.tenants.tenant import DEFAULT_TENANT, Tenant
 from wire.errors import StartupError
 from wire.settings import Settings
@@ -130,7 +131,7 @@ def test_a_file_that_is_no_trace_is_refused(turns_of, tmp_path, monkeypatch):
         turns_of(gzip.compress(CLEAN.encode()))
     with pytest.raises(StartupError, match=r"cannot read .*No such file"):
         read_trace(tmp_path / "absent")
-    monkeypatch.setattr(trace, "MAX_TRACE_BYTES", len(CLEAN) - 1)
+    monkeypatch.setattr(reader, "MAX_TRACE_BYTES", len(CLEAN) - 1)
     with pytest.raises(StartupError, match="too large for a trace"):
         turns_of(CLEAN)
 

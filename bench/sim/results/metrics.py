@@ -80,13 +80,17 @@ class _TenantTally:
 
 
 class SimMetrics:
-    def __init__(self, clock: Clock, page_size: int, on_end: Callable[[SimExchange], None]) -> None:
+    def __init__(
+        self, clock: Clock, page_size: int, on_end: Callable[[SimExchange], None], until_s: float
+    ) -> None:
         self._clock = clock
+        self._until_s = until_s
         self._page_size = page_size
         self._on_end = on_end
         self._tenants = defaultdict[str, _TenantTally](_TenantTally)
-        self._retries = self._ideal_tokens = 0
+        self._retries = self._completed_in_time = self._ideal_tokens = 0
         self._last_end_s = 0.0
+        self._is_cut = False
         self._seen: set[PageKey] = set()
         self._missed_tokens = dict.fromkeys(SIMULATED_MISS_REASONS, 0)
         self._depths = {name: _Depth() for name in (BOOTSTRAP, WAITING, RESERVATION)}
@@ -118,9 +122,15 @@ class SimMetrics:
             self._retries += 1
         else:
             self._tenants[exchange.turn.tenant.name].outcomes[exchange.outcome] += 1
+        if exchange.outcome == "completed" and exchange.ended_s <= self._until_s:
+            self._completed_in_time += 1
         if exchange.outcome != "refused":
             self._last_end_s = exchange.ended_s
         self._on_end(exchange)
+
+    def withheld(self) -> None:
+        """A request was due after the time limit."""
+        self._is_cut = True
 
     def queues_are(self, worker_id: str, queues: Mapping[str, Sized]) -> None:
         for name, depth in self._depths.items():
@@ -131,6 +141,7 @@ class SimMetrics:
         self, computed_tokens: dict[str, int], prefillers: Sequence[str], retractions: int
     ) -> SimResult:
         duration_s = self._last_end_s
+        sending_s = self._until_s if self._is_cut else min(duration_s, self._until_s)
         tenants = self._tenants.values()
         firsts = [first for tenant in tenants for first in tenant.firsts]
         outcomes = sum((tenant.outcomes for tenant in tenants), Counter[SimOutcome | None]())
@@ -147,6 +158,7 @@ class SimMetrics:
             timed_out=outcomes["timed_out"],
             retries=self._retries,
             goodput_per_s=_ratio(outcomes["completed"], duration_s),
+            turns_per_min=60 * _ratio(self._completed_in_time, sending_s),
             prompt_tokens=prompt_tokens,
             output_tokens=output_tokens,
             duration_s=duration_s,

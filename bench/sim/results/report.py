@@ -42,6 +42,7 @@ def _figures(runs: list[Run[SimResult]]) -> list[Rows[SimResult]]:
         return lambda r: f"{r.missed_tokens[reason] / max(r.prompt_tokens, 1):.1%}"
 
     rates: Rows[SimResult] = {
+        "Turns a minute": lambda r: f"{r.turns_per_min:,.1f}",
         "Tokens/s": lambda r: f"{r.tokens_per_s:,.0f}",
         "Output tokens/s": lambda r: f"{r.output_tokens_per_s:,.0f}",
     }

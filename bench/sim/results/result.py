@@ -70,6 +70,7 @@ class SimResult:
     timed_out: int
     retries: int
     goodput_per_s: float  # completed requests
+    turns_per_min: float  # the same, but only up to the time limit, after which the load falls
     prompt_tokens: int
     output_tokens: int
     duration_s: float

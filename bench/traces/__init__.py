@@ -1,0 +1,1 @@
+"""Recorded traffic, which `simulate` and `bench` replay."""
