@@ -7,6 +7,7 @@ PROMPT_TOKENS = "kvrelay_prompt_tokens_total"
 GENERATION_TOKENS = "kvrelay_generation_tokens_total"
 CACHED_TOKENS = "kvrelay_cached_tokens_total"
 MISSED_TOKENS = "kvrelay_missed_tokens_total"
+WARMED_TOKENS = "kvrelay_warmed_tokens_total"
 REFUSED_REQUESTS = "kvrelay_refused_requests_total"
 RECOVERIES = "kvrelay_recoveries_total"
 SET_ASIDE_REQUESTS = "kvrelay_set_aside_requests"
@@ -50,6 +51,7 @@ OUTCOMES = ("completed", "aborted", "rejected", "failed", "overloaded")
 # Why a request was refused: it would wait too long, the router's queue is full, or its tenant has
 # reached a limit of its own.
 RefusalReason = Literal["wait", "queue_full", "tenant_limit"]
+WARMING_OUTCOMES = ("used", "wasted")
 TIERS = ("device", "host", "store")
 FALLBACK_PARTS = ("kernel", "graph", "host_tier", "transport")
 WORKER_STAGES = ("bootstrap", "waiting", "prefill", "transfer")
@@ -67,4 +69,5 @@ MISS_REASONS = (
     "prefetch_late",
     "no_window_or_state",
     "prompt_logprobs",
+    "prompt_changed",
 )

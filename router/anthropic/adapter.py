@@ -9,8 +9,8 @@ from router.anthropic.requests import MessagesBody
 from router.anthropic.serializer import MessagesSerializer
 from router.anthropic.unsupported import IN_MESSAGES_BODY
 from router.api.adapter import ApiAdapter, NewSerializer
+from router.api.defaults import validated_with_defaults
 from router.api.errors import ApiError
-from router.api.fields import validated
 from router.api.json_body import Json, json_object
 from router.api.request import GenerationRequest
 from router.api.unsupported import refuse_fields
@@ -24,8 +24,7 @@ class MessagesAdapter:
     ) -> tuple[GenerationRequest, NewSerializer]:
         data = json_object(raw, room_tokens, "messages")
         refuse_fields(data, IN_MESSAGES_BODY)
-        data |= {name: value for name, value in defaults.items() if data.get(name) is None}
-        body = validated(MessagesBody, data)
+        body = validated_with_defaults(MessagesBody, data, defaults)
         shows_thinking = body.thinking.display == "summarized"
         return body.to_request(), partial(MessagesSerializer, shows_thinking)
 

@@ -20,6 +20,7 @@ from router.api.bounds import (
 from router.api.defaults import Probability, RepetitionPenalty, Temperature, TopK
 from router.api.errors import ApiError
 from router.api.fields import JsonObject
+from router.api.hints import HintedBody
 from router.api.request import GenerationParams, GenerationRequest
 from router.json_schema.rules import OutputConstraint, Schema
 from router.text.chat import Chat, ChatMessage, ReasoningEffort
@@ -117,7 +118,7 @@ class CountTokensBody(JsonObject):
         return OutputConstraint(Schema(given.json_schema, strict=True), param)
 
 
-class MessagesBody(CountTokensBody):
+class MessagesBody(CountTokensBody, HintedBody):
     max_tokens: int = Field(ge=0)  # 0 only fills the cache
     stream: bool = False
     stop_sequences: StopStrings = Field([])
@@ -154,7 +155,7 @@ class MessagesBody(CountTokensBody):
             cache_salt=self.cache_salt,
             priority=self.priority,
         )
-        return GenerationRequest(self.model, chat, params)
+        return GenerationRequest(self.model, chat, params, self._hints)
 
 
 def _is_empty(message: ChatMessage) -> bool:

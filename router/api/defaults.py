@@ -1,12 +1,14 @@
 """What a model's generation_config.json gives the fields that a request leaves out."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from router.api.errors import ApiError
-from router.api.fields import JsonObject, validated
+from router.api.fields import JsonObject, ObjectT, validated
+from router.api.json_body import Json
 from wire.errors import StartupError
 from wire.generation import GENERATION_CONFIG, read_json
 
@@ -23,6 +25,13 @@ class _Defaults(JsonObject):
     top_k: TopK | None = None
     min_p: Probability | None = None
     repetition_penalty: RepetitionPenalty | None = None
+
+
+def validated_with_defaults(
+    schema: type[ObjectT], body: Json, defaults: Mapping[str, Any]
+) -> ObjectT:
+    left_out = {name: value for name, value in defaults.items() if body.get(name) is None}
+    return validated(schema, body | left_out)
 
 
 def sampling_defaults(folder: Path) -> dict[str, Any]:

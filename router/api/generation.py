@@ -15,6 +15,7 @@ from router.api.limits import RequestLimits
 from router.api.output import OutputDelta, OutputProcessor
 from router.api.preprocess import TokenizedRequest
 from router.api.usage import TokenUsage
+from router.changes.tracker import ChangeTracker
 from router.dispatch.cluster import Cluster
 from router.dispatch.stream import TokenStream
 from router.http.auth import caller_of
@@ -32,6 +33,7 @@ class GenerationRunner:
         cluster: Cluster,
         limits: RequestLimits,
         metrics: RequestMetrics,
+        tracker: ChangeTracker,
     ) -> None:
         self._tenant = caller_of(client.request.scope).tenant
         self._request = request
@@ -41,6 +43,7 @@ class GenerationRunner:
         self._cluster = cluster
         self._limits = limits
         self._metrics = metrics
+        self._tracker = tracker
         self._usage = TokenUsage(request.params.n)
         self._unfinished = len(request.prompts) * request.params.n
         self._tasks = asyncio.TaskGroup()
@@ -75,7 +78,7 @@ class GenerationRunner:
         )
         stream.refusal_param = self._request.grammar_param
         stream.sibling_route = first.first_route if first else None
-        stream.tenant = self._tenant
+        stream.tenant, stream.hints = self._tenant, prompt.hints
         self._usage.choices.append(choice := OutputProcessor(self._request, index, stream))
         if index:
             self._cluster.open(stream)
@@ -116,6 +119,8 @@ class GenerationRunner:
         report = await stream.begun()
         if scored is None:
             scored = report.scored
+            if comparison := choice.prompt.comparison:
+                self._tracker.note(comparison)
             if is_streamed and (events := self._serializer.opening_events(self._usage)):
                 await self._client.send_events(events)
             for index in range(choice.index + 1, choice.index + self._params.n):

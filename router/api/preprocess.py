@@ -12,10 +12,14 @@ from router.api.errors import ApiError, check_ids
 from router.api.limits import RequestLimits, fit
 from router.api.request import GenerationParams, GenerationRequest, TextPrompts
 from router.api.truncation import Truncator
+from router.changes.location import changed_field
+from router.changes.outline import PromptOutline
+from router.changes.tracker import ChangeTracker, Comparison
 from router.http.auth import Caller
 from router.json_schema.rules import MAX_GRAMMAR_CHARS, whole_grammar
 from router.output_parsing.parser import PlainParser
 from router.output_parsing.plan import NewParser, OutputPlan, plan_output, unforced_if_needed
+from router.routing.hints import CacheHints
 from router.text.chat import Chat
 from router.text.detokenizer import Detokenizer
 from router.text.prompt import chat_prompt
@@ -37,10 +41,20 @@ class Echo(NamedTuple):
     offsets: list[int]  # of each token in it, if logprobs are wanted
 
 
+class PromptChange(NamedTuple):
+    token: int
+    field: str
+    previous_tokens: int  # that would have hit, had nothing changed
+
+
 class Prompt(NamedTuple):
     submit: pb.Submit  # of its first choice
     keys: list[PageKey]
     echo: Echo | None
+    hints: CacheHints
+    # With its conversation's previous prompt. Only a request with one prompt has a conversation.
+    comparison: Comparison | None = None
+    change: PromptChange | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +71,11 @@ class TokenizedRequest:
 
 
 def tokenize_request(
-    request: GenerationRequest, caller: Caller, tokenizer: Tokenizer, limits: RequestLimits
+    request: GenerationRequest,
+    caller: Caller,
+    tokenizer: Tokenizer,
+    limits: RequestLimits,
+    tracker: ChangeTracker,
 ) -> TokenizedRequest:
     """Takes time in proportion to the prompts, so call it off the event loop."""
     source, params = request.input, request.params
@@ -88,7 +106,10 @@ def tokenize_request(
         root, echo = root_key(limits.chain_seed, submit.cache_salt), None
         if params.echo and isinstance(source, TextPrompts):
             echo = _echo(given, source.add_special_tokens, params, tokenizer)
-        prompts.append(Prompt(submit, page_keys(root, token_ids, limits.page_size), echo))
+        hints = CacheHints(request.hints.hashed_id(root), request.hints.retention_s)
+        prompts.append(Prompt(submit, page_keys(root, token_ids, limits.page_size), echo, hints))
+    if len(prompts) == 1:
+        prompts = [_compared(prompts[0], token_ids, request, tokenizer, limits, tracker)]
     return TokenizedRequest(
         id=uuid.uuid4().hex,
         params=params,
@@ -98,6 +119,34 @@ def tokenize_request(
         may_call=plan.may_call,
         stops_at_first_call=isinstance(source, Chat) and not source.parallel_tool_calls,
     )
+
+
+def _compared(
+    prompt: Prompt,
+    token_ids: list[int],
+    request: GenerationRequest,
+    tokenizer: Tokenizer,
+    limits: RequestLimits,
+    tracker: ChangeTracker,
+) -> Prompt:
+    chat = request.input if isinstance(request.input, Chat) else None
+    named_id, page_size = prompt.hints.conversation, limits.page_size
+    scope = named_id or root_key(limits.chain_seed, prompt.submit.cache_salt)
+    outline = PromptOutline(scope, token_ids, prompt.keys, page_size, chat, tokenizer)
+    if (comparison := tracker.compare(outline, named_id)) is None:
+        return prompt
+    # One id may cover sub-agents, title requests or a whole application, and each gets its own.
+    hints = prompt.hints._replace(conversation=named_id and comparison.conversation_id)
+    prompt = prompt._replace(hints=hints, comparison=comparison)
+    if (departure := comparison.departure) is None:
+        return prompt
+    token, previous_tokens, lengths = departure
+    field = None
+    if chat and not request.params.truncation:
+        page = range(token, token + page_size)
+        field = changed_field(chat, token_ids, page, lengths, tokenizer, limits.max_model_len)
+    change = PromptChange(token, field or request.params.prompt_param, previous_tokens)
+    return prompt._replace(change=change)
 
 
 def _render(

@@ -15,6 +15,13 @@ class Closed(TypedDict):
     pass
 
 
+class ChangedAt(Closed):
+    """Where the prompt departs from its conversation's previous one."""
+
+    token: int
+    field: str
+
+
 class Served(Closed):
     """Who served a request, and what the cache held of its prompt."""
 
@@ -22,6 +29,7 @@ class Served(Closed):
     decode_worker: str | None
     cached_tokens: dict[str, int]
     missed_tokens: dict[str, int]
+    changed_at: ChangedAt | None
     transferred_tokens: int
     repeated_tokens: NotRequired[int]
     recoveries: int

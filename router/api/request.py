@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
+from router.api.hints import ClientHints
 from router.json_schema.rules import OutputConstraint
 from router.text.chat import Chat
 
@@ -69,3 +70,4 @@ class GenerationRequest(NamedTuple):
     model: str | None
     input: Chat | TextPrompts
     params: GenerationParams
+    hints: ClientHints = ClientHints()

@@ -8,10 +8,8 @@ from router.api.limits import RequestLimits
 from router.api.request import Truncation
 from router.text.chat import Chat, ChatMessage
 from router.text.prompt import chat_prompt
-from router.text.tokenizer import Tokenizer
+from router.text.tokenizer import MOST_TOKENS_PER_CUT, SLICE_CHARS, Tokenizer
 
-_SLICE_CHARS = 16_384
-_MOST_TOKENS_PER_CUT = 32
 # For what is encoded beside the kept tokens: tools, system messages and every message's markers.
 _SPARE_TOKENS = 1 << 18
 _PLACEHOLDER = "."
@@ -81,10 +79,10 @@ class Truncator(NamedTuple):
     def _needed(self, text: str) -> tuple[str, int]:
         """Enough of `text` to give the kept tokens, and how many it has at least."""
         tokens = 0
-        for start in self._from_kept_side(range(0, len(text), _SLICE_CHARS)):
-            end = start + _SLICE_CHARS
-            sliced = self.tokenizer.tokenize(text[start:end], _SLICE_CHARS, False)
-            tokens += len(sliced) - (_MOST_TOKENS_PER_CUT if len(text) > _SLICE_CHARS else 0)
+        for start in self._from_kept_side(range(0, len(text), SLICE_CHARS)):
+            end = start + SLICE_CHARS
+            sliced = self.tokenizer.tokenize(text[start:end], SLICE_CHARS, False)
+            tokens += len(sliced) - (MOST_TOKENS_PER_CUT if len(text) > SLICE_CHARS else 0)
             if tokens >= self.kept_tokens:
                 return text[start:] if self.keeps_end else text[:end], tokens
         return text, tokens

@@ -49,8 +49,9 @@ class TokenUsage:
                 *(getattr(report.prospects, f) for f in PotentialHitTokens._fields)
             )
             cached_tokens = sum(_hits(report).values())
+            previous_tokens = change.previous_tokens if (change := choice.prompt.change) else 0
             for why, tokens in missed_tokens(
-                route, prompt_tokens, cached_tokens, potential_hits
+                route, prompt_tokens, cached_tokens, potential_hits, previous_tokens
             ).items():
                 missed[why] += tokens
         return missed
@@ -67,10 +68,12 @@ class TokenUsage:
     def summary(self) -> dict[str, Any]:
         """A reply's `kvrelay` object."""
         timings_s = timings_of(self.choices[0])
+        change = self.choices[0].prompt.change
         served = {
             **self.workers,
             "cached_tokens": self.cached_tokens,
             "missed_tokens": self.missed_tokens,
+            "changed_at": change and {"token": change.token, "field": change.field},
             "transferred_tokens": sum(report.transferred_tokens for _, report in self._firsts()),
             "recoveries": self.recoveries,
             "timings_ms": {name: round(1000 * s, 3) for name, s in timings_s.items()},

@@ -19,6 +19,7 @@ from router.anthropic.errors import error_body
 from router.anthropic.models import model_fields, page_fields
 from router.api.defaults import sampling_defaults
 from router.api.errors import ApiError, checked_model, router_failed
+from router.changes.tracker import ChangeTracker
 from router.dispatch.cluster import Cluster
 from router.http.admin import admin_routes
 from router.http.auth import AuthMiddleware, caller_of
@@ -44,9 +45,11 @@ class App:
     def __init__(self, settings: Settings, tokenizer: Tokenizer, cluster: Cluster) -> None:
         self.tenant_registry = TenantRegistry(settings)
         metrics, body_reader = RouterMetrics(settings, cluster, self.tenant_registry), BodyReader()
-        defaults = sampling_defaults(tokenizer.folder)
+        defaults, tracker = sampling_defaults(tokenizer.folder), ChangeTracker()
         self._endpoints = {
-            path: Endpoint(adapter, settings, tokenizer, cluster, metrics, body_reader, defaults)
+            path: Endpoint(
+                adapter, settings, tokenizer, cluster, metrics, body_reader, tracker, defaults
+            )
             for path, adapter in ADAPTERS.items()
         }
         self.api = _api(settings, tokenizer, cluster, metrics, body_reader)

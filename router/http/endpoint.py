@@ -15,6 +15,7 @@ from router.api.errors import ApiError, checked_model, router_failed
 from router.api.generation import GenerationRunner
 from router.api.limits import RequestLimits, clamped
 from router.api.preprocess import TokenizedRequest, tokenize_request
+from router.changes.tracker import ChangeTracker
 from router.dispatch.cluster import Cluster
 from router.http.auth import Caller, caller_of
 from router.http.body import MAX_BODY_BYTES, BodyReader, body_chunks
@@ -37,6 +38,7 @@ class Endpoint:
     cluster: Cluster
     router_metrics: RouterMetrics
     body_reader: BodyReader
+    tracker: ChangeTracker
     defaults: Mapping[str, Any]  # for the fields that a request leaves out
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -61,15 +63,17 @@ class Endpoint:
         self, client: ClientConnection, caller: Caller, metrics: RequestMetrics
     ) -> None:
         self.cluster.check_quotas(caller.tenant)  # before any work; admission checks them again
-        prepare = partial(self._prepare, caller, self.cluster.limits())
+        prepare = partial(self._prepare, caller, client.request.headers, self.cluster.limits())
         chunks = body_chunks(client.request, MAX_BODY_BYTES)
         request, model, new_serializer = await self.body_reader.process(chunks, prepare)
         limits = self.cluster.limits()
         client.serializer = serializer = new_serializer(request, model, self.tokenizer)
-        await GenerationRunner(request, serializer, client, self.cluster, limits, metrics).run()
+        await GenerationRunner(
+            request, serializer, client, self.cluster, limits, metrics, self.tracker
+        ).run()
 
     def _prepare(
-        self, caller: Caller, limits: RequestLimits, raw: bytearray
+        self, caller: Caller, headers: Mapping[str, str], limits: RequestLimits, raw: bytearray
     ) -> tuple[TokenizedRequest, str, NewSerializer]:
         request, new_serializer = self.adapter.convert(raw, limits.max_model_len, self.defaults)
         model = checked_model(request.model, self.settings.served_names)
@@ -79,8 +83,11 @@ class Endpoint:
         params = request.params
         if self.settings.clamp_max_tokens and isinstance(request.input, Chat):
             params = params._replace(clamps_max_tokens=True)
-        request = request._replace(params=clamped(params))
-        return tokenize_request(request, caller, self.tokenizer, limits), model, new_serializer
+        request = request._replace(
+            params=clamped(params), hints=request.hints.with_headers(headers)
+        )
+        tokenized = tokenize_request(request, caller, self.tokenizer, limits, self.tracker)
+        return tokenized, model, new_serializer
 
     async def _fail(
         self, client: ClientConnection, metrics: RequestMetrics, error: ApiError

@@ -7,9 +7,16 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field, TypeAdapter, field_validator, model_validator
 
 from router.api.bounds import CacheSalt, Int64, StopString, StopStrings
-from router.api.defaults import Probability, RepetitionPenalty, Temperature, TopK
+from router.api.defaults import (
+    Probability,
+    RepetitionPenalty,
+    Temperature,
+    TopK,
+    validated_with_defaults,
+)
 from router.api.errors import ApiError
-from router.api.fields import JsonObject, validated
+from router.api.fields import JsonObject
+from router.api.hints import HintedBody
 from router.api.json_body import json_object
 from router.api.request import GenerationParams, GenerationRequest, TextPrompts, Truncation
 from router.api.unsupported import (
@@ -66,7 +73,7 @@ class TruncationFields(JsonObject):
         return Truncation(None if tokens == -1 else tokens, self.truncation_side)
 
 
-class Body(ConstraintFields, TruncationFields):
+class Body(ConstraintFields, TruncationFields, HintedBody):
     """What both endpoints take."""
 
     model: str | None = None
@@ -212,7 +219,7 @@ class CompletionBody(Body):
     def to_request(self) -> GenerationRequest:
         texts = TextPrompts(self.prompt, self.add_special_tokens, self.output_constraint())
         params = self._params("prompt", DEFAULT_COMPLETION_TOKENS, self.logprobs)
-        return GenerationRequest(self.model, texts, params)
+        return GenerationRequest(self.model, texts, params, self._hints)
 
 
 class ChatBody(Conversation, Body):
@@ -237,7 +244,7 @@ class ChatBody(Conversation, Body):
     def to_request(self) -> GenerationRequest:
         params = self._params("messages", None, self.top_logprobs if self.logprobs else None)
         params = params._replace(separates_reasoning=self.separate_reasoning)
-        return GenerationRequest(self.model, self.to_chat(), params)
+        return GenerationRequest(self.model, self.to_chat(), params, self._hints)
 
 
 AnyBody = ChatBody | CompletionBody
@@ -256,5 +263,4 @@ def parse_body(
     elif names_budget_processor(data):
         del data["custom_logit_processor"]
     refuse_unsupported(data, UNSUPPORTED_OPTIONS)
-    data |= {name: value for name, value in defaults.items() if data.get(name) is None}
-    return validated(schema, data)
+    return validated_with_defaults(schema, data, defaults)

@@ -6,9 +6,16 @@ from wire.reports import PotentialHitTokens
 
 
 def missed_tokens(
-    route: Route, prompt_tokens: int, cached_tokens: int, potential_hits: PotentialHitTokens
+    route: Route,
+    prompt_tokens: int,
+    cached_tokens: int,
+    potential_hits: PotentialHitTokens,
+    previous_tokens: int = 0,
 ) -> dict[str, int]:
-    """Each reason explains a prefix of the prompt. A token gets the first that reaches it."""
+    """Each reason explains a prefix of the prompt. A token gets the first that reaches it.
+
+    `previous_tokens` are those of its conversation's previous prompt, if it departs from that.
+    """
     store_tokens = potential_hits.store_tokens
     if potential_hits.store_unanswered:
         store_tokens = max(store_tokens, route.seen_tokens)
@@ -21,6 +28,7 @@ def missed_tokens(
         ("evicted", route.dropped_tokens),
         ("other_worker", route.other_role_tokens),
         ("evicted", route.seen_tokens),
+        ("prompt_changed", previous_tokens),
         ("never_seen", prompt_tokens),
     )
     missed = dict.fromkeys(MISS_REASONS, 0)

@@ -5,6 +5,7 @@ import functools
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 from router.api.errors import ApiError
 from router.text.chat import Chat, ChatMessage, ChatTool
@@ -16,6 +17,8 @@ from router.text.history.tools import printable_tool
 from router.text.template_format import detect_format
 from router.text.tokenizer import Tokenizer
 
+T = TypeVar("T")
+
 _GREETING = [ChatMessage("user", "Hi")]
 
 
@@ -24,20 +27,27 @@ def chat_prompt(chat: Chat, tokenizer: Tokenizer, room_tokens: int) -> list[int]
 
     It does not depend on `tool_choice`, so a client that varies that keeps its cached prefix.
     """
+    return _written(tokenizer.encode_chat, chat, tokenizer, room_tokens)
+
+
+def chat_text(chat: Chat, tokenizer: Tokenizer, room_tokens: int) -> str:
+    """As `chat_prompt`, but without the cost of tokenising."""
+    return _written(tokenizer.render_chat, chat, tokenizer, room_tokens)
+
+
+def _written(write: Callable[..., T], chat: Chat, tokenizer: Tokenizer, room_tokens: int) -> T:
     template_format = detect_format(tokenizer, bool(chat.tools))
     # Before they are parsed, since the bound on a body's values does not look inside strings.
     arguments = (call.arguments for message in chat.messages for call in message.tool_calls)
     tokenizer.refuse_huge("".join(arguments), room_tokens, "messages")
     encode_chat = functools.partial(
-        tokenizer.encode_chat,
+        write,
         template_kwargs=template_variables(chat, tokenizer),
         room_tokens=room_tokens,
         add_generation_prompt=chat.add_generation_prompt and not chat.continue_final_message,
     )
 
-    def encode(
-        messages: Sequence[ChatMessage], tools: Sequence[ChatTool], end_mark: str = ""
-    ) -> list[int]:
+    def encode(messages: Sequence[ChatMessage], tools: Sequence[ChatTool], end_mark: str = "") -> T:
         history = template_messages(messages, tools, template_format)
         offered = [tool.for_template for tool in tools if template_format.lists_tools]
         try:

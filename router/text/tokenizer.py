@@ -22,8 +22,9 @@ REPLACEMENT_MARK = "\N{REPLACEMENT CHARACTER}"
 
 # Text with more bytes than this for each token of room is counted before it is encoded.
 _USUAL_BYTES_PER_TOKEN = 4
-_SLICE_CHARS = 16_384
-_MOST_TOKENS_PER_CUT = 32
+# A long text is counted in slices, and a cut between two may add this many tokens.
+SLICE_CHARS = 16_384
+MOST_TOKENS_PER_CUT = 32
 # Encoding takes a hundred bytes a character, even for runs of spaces that make few tokens.
 _MOST_CHARS_PER_TOKEN = 16
 _ALWAYS_ALLOWED_CHARS = 1 << 20
@@ -156,6 +157,20 @@ class Tokenizer:
                 text = exact
         return self._encode(text, add_special_tokens=False)
 
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        template_kwargs: Mapping[str, Any],
+        room_tokens: int,
+        add_generation_prompt: bool = True,
+        tools: Sequence[Mapping[str, Any]] = (),
+        end_mark: str = "",
+    ) -> str:
+        """The text of a chat that `encode_chat` takes. It is for reading, and never a prompt."""
+        variables = {**template_kwargs, "tools": list(tools) or None}
+        text = self._render(messages, variables, add_generation_prompt, room_tokens)
+        return _up_to(text, end_mark) if end_mark else text
+
     def try_template(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -250,16 +265,16 @@ class Tokenizer:
 
     def _far_over(self, text: str, room_tokens: int) -> bool:
         """Takes time in proportion to the room, however long the text is."""
-        if len(text) <= _SLICE_CHARS:
+        if len(text) <= SLICE_CHARS:
             return False
         if len(text) > min(self._longest_token_chars * room_tokens, _most_chars(room_tokens)):
             return True
         if len(text.encode()) <= _USUAL_BYTES_PER_TOKEN * room_tokens:
             return False
         tokens = 0
-        for start in range(0, len(text), _SLICE_CHARS):
-            tokens += len(self._encode(text[start : start + _SLICE_CHARS]))
-            tokens -= _MOST_TOKENS_PER_CUT
+        for start in range(0, len(text), SLICE_CHARS):
+            tokens += len(self._encode(text[start : start + SLICE_CHARS]))
+            tokens -= MOST_TOKENS_PER_CUT
             if tokens > room_tokens:
                 return True
         return False

@@ -18,7 +18,7 @@ SERIES = {
     "prompt_tokens_total": 1,
     "generation_tokens_total": 1,
     "cached_tokens_total": 3,
-    "missed_tokens_total": 7,
+    "missed_tokens_total": 8,
     "refused_requests_total": 5,
     "tenants_reload_failed": 1,
     "recoveries_total": 1,

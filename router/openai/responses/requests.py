@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from router.api.bounds import MAX_CONTENT_PARTS, MAX_MESSAGES, MAX_TOOLS
+from router.api.defaults import validated_with_defaults
 from router.api.errors import ApiError
-from router.api.fields import JsonObject, validated
+from router.api.fields import JsonObject
 from router.api.json_body import json_object
 from router.api.request import GenerationRequest
 from router.api.unsupported import UNSUPPORTED_OPTIONS, NeutralValues, refuse_fields
@@ -169,7 +170,7 @@ class ResponsesBody(Body, ReasoningFields):
             raise ApiError(400, f"{param} conflicts with a tool_choice that forces a call.", param)
         params = self._params("input", None, None)
         params = params._replace(max_tokens_param="max_output_tokens", clamps_max_tokens=True)
-        return GenerationRequest(self.model, chat, params)
+        return GenerationRequest(self.model, chat, params, self._hints)
 
     def echoed_json(self) -> str:
         """The fields that a response repeats. Its `tools` are those that the model was offered."""
@@ -218,8 +219,7 @@ def parse_responses_body(
 ) -> ResponsesBody:
     data = json_object(raw, room_tokens, "input")
     refuse_fields(data, REFUSED_OPTIONS)
-    data |= {name: value for name, value in defaults.items() if data.get(name) is None}
-    return validated(ResponsesBody, data)
+    return validated_with_defaults(ResponsesBody, data, defaults)
 
 
 def _member(name: str, value: object) -> str:

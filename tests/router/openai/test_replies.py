@@ -45,6 +45,7 @@ def test_a_reply_has_text_usage_and_the_kvrelay_object(rig, reference, path, str
         "decode_worker": "decode-0",
         "cached_tokens": {"device": 1, "host": 0, "store": 0},
         "missed_tokens": dict.fromkeys(MISS_REASONS, 0) | {"never_seen": len(submit.prompt) - 1},
+        "changed_at": None,
         "transferred_tokens": 7,
         "recoveries": 0,
         "timings_ms": {"bootstrap": 0, "waiting": 0, "prefill": 85, "transfer": 0},

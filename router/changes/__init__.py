@@ -1,0 +1,1 @@
+"""Finds where a prompt departs from the previous one of its conversation."""
