@@ -40,6 +40,7 @@ class Log:
     lags_s: list[float] = field(default_factory=list)  # how late each scheduled request was
     cpu_share: float = 0.0  # of one core, that the thread which sends and reads took
     interrupted: bool = False
+    sending_s: float | None = None  # the time limit, if the run lasted until then
 
 
 @dataclass(order=True)
@@ -62,6 +63,7 @@ class LoadDriver:
         self._on_reply = on_reply
         self._log = Log(time.perf_counter())
         self._open_requests = 0
+        self._is_cut = False  # a request was due after the time limit
         self._tasks = asyncio.TaskGroup()
         self._spent = asyncio.Event()  # the last request allowed has ended
 
@@ -79,6 +81,9 @@ class LoadDriver:
             await sending
         ends_s = (reply.ended_s or now_s for reply in log.replies)
         log.ended_s = max(ends_s, default=now_s)
+        is_timed_out = self._is_cut and not log.interrupted and not self._is_full
+        if is_timed_out or log.ended_s - log.began_s > self._pace.duration_s:
+            log.sending_s = self._pace.duration_s
         return log
 
     async def _send_all(self, traffic: BenchTraffic) -> None:
@@ -126,7 +131,10 @@ class LoadDriver:
     async def _reach(self, due_s: float) -> bool:
         """Waits until then, or returns False if nothing may be sent by then."""
         now_s = time.perf_counter()
-        if max(due_s, now_s) - self._log.began_s >= self._pace.duration_s or self._is_full:
+        if max(due_s, now_s) - self._log.began_s >= self._pace.duration_s:
+            self._is_cut = True
+            return False
+        if self._is_full:
             return False
         # Even when late it lets others run, or catching up would hold back their tokens' times.
         await asyncio.sleep(max(0, due_s - now_s))

@@ -42,6 +42,10 @@ class Writer(NamedTuple):
         noise = np.frombuffer(self._noise(pieces, token_bytes=4), "<u4")
         return list((noise % len(among) + among.start).tolist())
 
+    def session_key(self, session: str) -> str:
+        """Another run's is another, like its prompts, and any name fits OpenAI's 64 characters."""
+        return hashlib.shake_128(f"{self.seed}/session {session}".encode()).hexdigest(16)
+
     def _noise(self, pieces: list[PromptPart], token_bytes: int) -> bytes:
         return b"".join(
             hashlib.shake_128(f"{self.seed}/{name}".encode()).digest(tokens * token_bytes)
@@ -63,7 +67,12 @@ class Dialogue:
         return sum(piece.tokens for piece in self._pieces)
 
     def ask(self, turn: BenchTurn) -> dict[str, Any]:
-        """Returns the part of a request's body that holds the prompt."""
+        """Returns the part of a request's body that holds the prompt, and names its session."""
+        if not turn.session:
+            return self._prompt(turn)
+        return self._prompt(turn) | {"prompt_cache_key": self._writer.session_key(turn.session)}
+
+    def _prompt(self, turn: BenchTurn) -> dict[str, Any]:
         if not turn.continues:
             self._pieces, self._texts = [], []
         self._pieces += turn.pieces

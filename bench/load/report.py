@@ -1,6 +1,6 @@
 """What the table and the page show of measured runs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 from bench.load.result import PERCENTS, BenchResult
 from bench.report.comparison import Comparison, Rows, Run, seconds
@@ -20,7 +20,7 @@ _CAPTION = "A completed request's hits and TTFT count when its first token came.
 
 
 def compare(
-    traffic: str, url: str, runs: list[Run[BenchResult]]
+    traffic: str, url: str, runs: list[Run[BenchResult]], traffic_warnings: Sequence[str] = ()
 ) -> tuple[Comparison[BenchResult], Layout]:
     results = [run.result for run in runs]
     warnings = [
@@ -28,6 +28,7 @@ def compare(
         for number, result in enumerate(results, start=1)
         for warning in _warnings(result)
     ]
+    warnings += traffic_warnings
     facts = {"simulated": False, "traffic": traffic, "url": url, "warnings": warnings}
     has_hits = any(result.hit_rate is not None for result in results)
     charts = (HITS, *_CHARTS) if has_hits else _CHARTS
@@ -99,6 +100,7 @@ def _figures(results: list[BenchResult]) -> list[Rows[BenchResult]]:
         ),
         {
             "Requests/s": lambda r: f"{r.requests_per_s:,.2f}",
+            "Turns a minute": lambda r: f"{r.turns_per_min:,.1f}",
             "Tokens/s": lambda r: f"{r.tokens_per_s:,.0f}",
             "Output tokens/s": lambda r: f"{r.output_tokens_per_s:,.1f}",
             "Goodput, requests/s": lambda r: (

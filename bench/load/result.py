@@ -58,6 +58,7 @@ class BenchResult:
     output_tokens: int
     duration_s: float
     requests_per_s: float
+    turns_per_min: float  # the same, but only up to the time limit, after which the load falls
     tokens_per_s: float  # prompt and output
     output_tokens_per_s: float
     goodput_per_s: float | None
@@ -93,6 +94,8 @@ def summarise(log: Log, targets: Targets) -> BenchResult:
     duration_s = log.ended_s - log.began_s
     prompt_tokens = sum(reply.prompt_tokens for reply in done)
     output_tokens = sum(reply.output_tokens for reply in done)
+    sending_s = log.sending_s or duration_s
+    in_time = sum((reply.ended_s or 0) - log.began_s <= sending_s for reply in done)
     good = sum(map(targets.are_met, done))
     ended = len(done) + len(failures)
     is_judged = targets != Targets() and ended > 0
@@ -115,6 +118,7 @@ def summarise(log: Log, targets: Targets) -> BenchResult:
         output_tokens=output_tokens,
         duration_s=duration_s,
         requests_per_s=len(done) / duration_s,
+        turns_per_min=60 * in_time / sending_s,
         tokens_per_s=(prompt_tokens + output_tokens) / duration_s,
         output_tokens_per_s=output_tokens / duration_s,
         goodput_per_s=good / duration_s if is_judged else None,

@@ -1,13 +1,13 @@
 """What a run sends: conversations, whose prompts are named but not yet written."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from bench.sim import traffic as simulated
 from bench.sim.source import Case, Source
-from bench.traces.reader import BLOCK_TOKENS
-from bench.traces.trace import TraceRow
+from bench.traces.schedule import DueRow, TracePace, schedule
+from bench.traces.trace import Trace
 from wire.settings import Settings
 
 # The grain at which the simulator's workloads share prefixes here.
@@ -26,6 +26,7 @@ class BenchTurn(NamedTuple):
     output_tokens: int
     delay_s: float = 0.0  # after the previous turn's end; for the first, after the run's start
     continues: bool = False  # the earlier turns and their answers come before its pieces
+    session: str = ""  # the name that its client gives the conversation, if any
 
 
 class BenchTraffic(NamedTuple):
@@ -82,18 +83,20 @@ def openings(traffic: Callable[[], BenchTraffic], requests: int) -> BenchTraffic
     return BenchTraffic(itertools.islice(conversations(), requests), requests)
 
 
-def replayed(rows: Sequence[TraceRow], load: float) -> BenchTraffic:
-    def conversation(row: TraceRow) -> Iterator[BenchTurn]:
+def replayed(trace: Trace, pace: TracePace) -> BenchTraffic:
+    def turn(due: DueRow) -> BenchTurn:
+        row = due.row
+        block_tokens = trace.block_tokens or row.input_tokens
         pieces = [
             PromptPart(
-                f"block {hash_id}", min(BLOCK_TOKENS, row.input_tokens - index * BLOCK_TOKENS)
+                f"block {hash_id}", min(block_tokens, row.input_tokens - index * block_tokens)
             )
             for index, hash_id in enumerate(row.hash_ids)
         ]
-        delay_s = (row.timestamp_ms - rows[0].timestamp_ms) / 1000 / load
-        yield BenchTurn(pieces, row.output_tokens, delay_s)
+        session = row.session_id and f"{row.tenant}\n{row.session_id}"
+        return BenchTurn(pieces, row.output_tokens, due.delay_s, session=session)
 
-    return BenchTraffic(map(conversation, rows), len(rows))
+    return BenchTraffic((map(turn, dues) for dues in schedule(trace, pace)), len(trace.rows))
 
 
 def from_simulator(source: Source, load: float, seed: int) -> BenchTraffic:

@@ -96,4 +96,4 @@ def _flag(name: str) -> str:
 def _text(value: int | float | str | None) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
-    return f"{value:g}" if isinstance(value, float) else "-" if value is None else str(value)
+    return f"{value:.15g}" if isinstance(value, float) else "-" if value is None else str(value)

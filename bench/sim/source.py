@@ -39,3 +39,4 @@ class Source(NamedTuple):
     hardware: str = "Llama-3.1-8B on one H100 a worker"  # what the profile stands for
     ranks: int = 1  # of a worker there
     context_tokens: int | None = None  # of a model that the user named
+    flags: Mapping[str, int | float | str | None] = {}  # with which its trace was read

@@ -1,9 +1,10 @@
 """Decides when each of a trace's requests is sent."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice, pairwise
 from typing import NamedTuple
 
+from bench.traces.conversations import conversations_of
 from bench.traces.trace import Trace, TraceRow
 
 # A trace's gap includes the time that the original service took to answer, which few traces state.
@@ -41,7 +42,7 @@ def schedule(trace: Trace, pace: TracePace) -> Iterator[Iterator[DueRow]]:
 
     if not pace.closed_loop:
         return (turns([number]) for number in range(len(rows)))
-    conversations = map(turns, _conversations(rows))
+    conversations = map(turns, conversations_of(trace))
     if not pace.clients:
         return conversations
     firsts = list(islice(conversations, pace.clients))
@@ -50,11 +51,4 @@ def schedule(trace: Trace, pace: TracePace) -> Iterator[Iterator[DueRow]]:
 
 def _pause_s(last: TraceRow, row: TraceRow) -> float:
     gap_s = (row.timestamp_ms - last.timestamp_ms) / 1000
-    return max(0.0, gap_s - last.output_tokens / ORIGINAL_TOKENS_PER_S)
-
-
-def _conversations(rows: list[TraceRow]) -> Iterable[list[int]]:
-    numbers: dict[tuple[str, str | int], list[int]] = {}
-    for number, row in enumerate(rows):
-        numbers.setdefault((row.tenant, row.session_id or number), []).append(number)
-    return numbers.values()
+    return max(0.0, gap_s - (last.answer_s or last.output_tokens / ORIGINAL_TOKENS_PER_S))

@@ -33,7 +33,7 @@ def run_bench(flags: BenchFlags) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 
     runs = uvloop.run(_measure(plan))
-    comparison, layout = compare(plan.name, plan.target.url, runs)
+    comparison, layout = compare(plan.name, plan.target.url, runs, plan.warnings)
     output.show(comparison, layout)
     for warning in layout.warnings:
         print(f"kvrelay: warning: {warning}", file=sys.stderr)

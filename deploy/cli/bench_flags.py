@@ -8,6 +8,7 @@ import typer
 
 from bench.load.workloads import SHAPES
 from bench.sim.workloads import WORKLOADS
+from deploy.cli.trace_flags import ClosedLoop, TraceBlockSize, TraceEnd, TraceFile, TraceStart
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 WORKLOAD_NAMES = list(SHAPES | WORKLOADS)
@@ -39,7 +40,14 @@ class BenchFlags:
     workload: Annotated[
         Text, _option("NAME", f"One of {', '.join(WORKLOAD_NAMES)}. Default: random.")
     ] = None
-    trace: Annotated[Path | None, _option("FILE", "Or replay a trace in Mooncake's format.")] = None
+    trace: TraceFile = None
+    trace_start: TraceStart = None
+    trace_end: TraceEnd = None
+    trace_block_size: TraceBlockSize = None
+    closed_loop: ClosedLoop = False
+    clients: Annotated[
+        Texts, _option("NUMBER", "Of --closed-loop: keep so many conversations going.")
+    ] = None
     concurrency: Annotated[
         Texts, _option("NUMBER", "Requests in flight. Default: 4, or the traffic's own times.")
     ] = None

@@ -5,6 +5,7 @@ import math
 import re
 import secrets
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 import yarl
@@ -16,13 +17,13 @@ from bench.load.result import Targets
 from bench.load.workloads import SHAPES, BenchShape, BenchTraffic, from_simulator, replayed, shaped
 from bench.report.comparison import Values
 from bench.sim.workloads import WORKLOADS
-from bench.traces.reader import read_trace
+from bench.traces.schedule import TracePace
 from bench.traces.trace import MAX_INPUT_TOKENS, MAX_OUTPUT_TOKENS
 from deploy.cli.bench_flags import WORKLOAD_NAMES, BenchFlags
 from deploy.cli.sweep import MAX_LOAD, MAX_RUNS, split_values
+from deploy.cli.trace_flags import MAX_CLIENTS, TRACE_ONLY, choose_trace
 from deploy.config.loader import RawSetting, flag_of, parse
 from wire.errors import StartupError
-from wire.logs import printable
 from wire.parsing.spelling import fold_choice, read_secret
 
 DEFAULT_CONCURRENCY = 4
@@ -31,6 +32,7 @@ _MAX_S = 7 * 86_400
 _TIME: tuple[Any, float, float] = (float, 1e-6, _MAX_S)
 _NUMBERS: dict[str, tuple[Any, float, float]] = {
     "concurrency": (int, 1, MAX_CONCURRENCY),
+    "clients": (int, 1, MAX_CLIENTS),
     "rate": (float, 0.001, 100_000),
     "load": (float, 0.001, MAX_LOAD),
     "requests": (int, 1, MAX_REQUESTS),
@@ -46,7 +48,11 @@ _NUMBERS: dict[str, tuple[Any, float, float]] = {
     "think_time": (float, 0, _MAX_S),
     **dict.fromkeys(("duration", "timeout", "ttft_target", "itl_target"), _TIME),
 }
-_PACES = ("concurrency", "rate", "load")
+_PACES = ("concurrency", "rate", "load", "clients")
+_NO_TOOL_CALLS = (
+    "the trace's tool calls are not replayed: every answer ends at its length, so the server "
+    "cannot tell from finish_reason which conversations will return soon"
+)
 
 
 class PlannedRun(NamedTuple):
@@ -62,13 +68,15 @@ class BenchPlan(NamedTuple):
     targets: Targets
     warmup_requests: int
     runs: list[PlannedRun]
+    warnings: tuple[str, ...]
 
 
 class _TrafficSource(NamedTuple):
     name: str
-    traffic: Callable[[float], BenchTraffic]  # at a load
+    traffic: Callable[[dict[str, Any]], BenchTraffic]  # given the one of _PACES that a run has
     settings: Values
     has_times: bool
+    warnings: tuple[str, ...] = ()
 
 
 def make_plan(flags: BenchFlags) -> BenchPlan:
@@ -96,14 +104,14 @@ def make_plan(flags: BenchFlags) -> BenchPlan:
     def planned(index: int, paced: dict[str, Any]) -> PlannedRun:
         return PlannedRun(
             paced | common,
-            lambda: source.traffic(paced.get("load", 1)),
+            lambda: source.traffic(paced),
             Pace(paced.get("concurrency"), paced.get("rate"), arrivals, *limits),
             writer._replace(seed=f"{seed}/{index}"),  # or a run would hit the last one's prompts
         )
 
     runs = [planned(index, paced) for index, paced in enumerate(_paces(flags, source))]
     targets = Targets(numbers.get("ttft_target"), numbers.get("itl_target"))
-    return BenchPlan(source.name, target, targets, numbers["warmup"], runs)
+    return BenchPlan(source.name, target, targets, numbers["warmup"], runs, source.warnings)
 
 
 def _number(name: str, raw: RawSetting) -> Any:
@@ -134,20 +142,11 @@ def _paces(flags: BenchFlags, source: _TrafficSource) -> list[dict[str, Any]]:
 
 def _source(flags: BenchFlags, numbers: dict[str, Any]) -> _TrafficSource:
     if flags.trace is not None:
-        _refuse(flags, ["workload", *BenchShape._fields], "does not apply to a trace")
-        rows, most_tokens = read_trace(flags.trace).rows, numbers.get("max_model_len", math.inf)
-        kept = [row for row in rows if row.input_tokens + row.output_tokens <= most_tokens]
-        if not kept:
-            raise StartupError(f"no request of {flags.trace} fits --max-model-len {most_tokens}")
-        name = printable(flags.trace.name)
-        if len(kept) < len(rows):
-            name += f", less {len(rows) - len(kept):,} longer requests"
-        settings: Values = {"max_model_len": numbers.get("max_model_len")}
-        return _TrafficSource(name, lambda load: replayed(kept, load), settings, has_times=True)
-
-    _refuse(flags, ["max_model_len"], "needs --trace")
+        return _trace_source(flags.trace, flags, numbers)
+    _refuse(flags, ["max_model_len", *TRACE_ONLY], "needs --trace")
     workload = "random" if flags.workload is None else fold_choice(flags.workload)
-    name, settings = f"the {workload} workload", {"workload": workload}
+    name = f"the {workload} workload"
+    settings: Values = {"workload": workload}
     if workload in SHAPES:
         shape = _shape(SHAPES[workload], numbers, rotates=not flags.rate)
         return _TrafficSource(
@@ -159,10 +158,32 @@ def _source(flags: BenchFlags, numbers: dict[str, Any]) -> _TrafficSource:
     _refuse(flags, list(BenchShape._fields), f"does not apply to {name}, which is the simulator's")
     return _TrafficSource(
         name,
-        lambda load: from_simulator(WORKLOADS[workload], load, numbers["seed"]),
+        lambda paced: from_simulator(WORKLOADS[workload], paced.get("load", 1), numbers["seed"]),
         settings,
         has_times=True,
     )
+
+
+def _trace_source(file: Path, flags: BenchFlags, numbers: dict[str, Any]) -> _TrafficSource:
+    sizes = [name for name in BenchShape._fields if name != "think_time"]
+    _refuse(flags, ["workload", *sizes], "does not apply to a trace")
+    name, whole, settings = choose_trace(file, vars(flags))
+    most_tokens, think_time = numbers.get("max_model_len", math.inf), numbers.get("think_time")
+    kept = [row for row in whole.rows if row.input_tokens + row.output_tokens <= most_tokens]
+    if not kept:
+        raise StartupError(f"no request of {file} fits --max-model-len {most_tokens}")
+    if len(kept) < len(whole.rows):
+        name += f", less {len(whole.rows) - len(kept):,} longer requests"
+    settings |= {"closed_loop": flags.closed_loop or None, "think_time": think_time}
+    settings |= {"max_model_len": numbers.get("max_model_len")}
+
+    def traffic(paced: dict[str, Any]) -> BenchTraffic:
+        pace = TracePace(paced.get("load", 1), flags.closed_loop, think_time, paced.get("clients"))
+        return replayed(whole._replace(rows=kept), pace)
+
+    calls_tools = any(row.finish_reason == "tool_calls" for row in kept)
+    warnings = (_NO_TOOL_CALLS,) if calls_tools else ()
+    return _TrafficSource(name, traffic, settings, has_times=True, warnings=warnings)
 
 
 def _shape(preset: BenchShape, numbers: dict[str, Any], *, rotates: bool) -> BenchShape:
@@ -252,5 +273,5 @@ def _base_url(text: str) -> str:
 
 def _refuse(flags: BenchFlags, names: list[str], cause: str) -> None:
     for name in names:
-        if getattr(flags, name) not in (None, []):
+        if getattr(flags, name) not in (None, False, []):
             raise StartupError(f"{flag_of(name)} {cause}")

@@ -15,6 +15,7 @@ from typer.core import TyperCommand
 from bench.sim.workloads import WORKLOADS
 from deploy.cli.bench_flags import DEFAULT_URL, BenchFlags
 from deploy.cli.sweep import SIMULATED, list_cases
+from deploy.cli.trace_flags import ClosedLoop, TraceBlockSize, TraceEnd, TraceFile, TraceStart
 from deploy.config.loader import (
     FIELDS,
     flag_of,
@@ -155,9 +156,7 @@ def stop_workers(config: Config = None, **flags: str | bool | list[str] | None) 
 
 
 def simulate(
-    trace: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Replay a trace in Mooncake's format.")
-    ] = None,
+    trace: TraceFile = None,
     workload: Annotated[
         str | None, typer.Option(metavar=f"[{'|'.join(WORKLOADS)}]", help="Or make up traffic.")
     ] = None,
@@ -167,9 +166,10 @@ def simulate(
             metavar="NUMBER", help="Multiplies a trace's rate or a workload's clients. Default: 1."
         ),
     ] = None,
-    closed_loop: Annotated[
-        bool, typer.Option("--closed-loop", help="A trace's turn waits for the last one's answer.")
-    ] = False,
+    trace_start: TraceStart = None,
+    trace_end: TraceEnd = None,
+    trace_block_size: TraceBlockSize = None,
+    closed_loop: ClosedLoop = False,
     clients: Annotated[
         list[str] | None,
         typer.Option(metavar="NUMBER", help="Of --closed-loop: keep so many conversations going."),
@@ -208,9 +208,10 @@ def simulate(
 
     Give a flag several values, like --prefill 4,8, to compare them side by side.
 
-    The defaults are not all serve's: pages have 512 tokens, there is no store, --disaggregation is
-    always, and the profile sizes the pools. A trace gets as many decode as prefill workers, and a
-    workload brings a cluster of its own. The result shows the settings that were used.
+    The defaults are not all serve's: pages have 512 tokens, or those of a trace's smaller blocks,
+    there is no store, --disaggregation is always, and the profile sizes the pools. A trace gets as
+    many decode as prefill workers, and a workload brings a cluster of its own. The result shows the
+    settings that were used.
 
     A model and its TP size, in --config or variables, are simulated on H100s unless --profile says
     otherwise. The result names the hardware.
@@ -219,10 +220,16 @@ def simulate(
     from deploy.cli.simulate import choose_source, run_simulations
     from deploy.planning.simulated_hardware import with_hardware
 
-    source = with_hardware(choose_source(trace, workload), gather({}, os.environ, config), profile)
     own = {"load": load, "seed": seed, "client_timeout": client_timeout, "routers": routers}
     own |= {"clients": clients, "think_time": think_time, "duration": duration}
     own["closed_loop"] = ["true"] if closed_loop else None
+    reading = {
+        "trace_start": trace_start,
+        "trace_end": trace_end,
+        "trace_block_size": trace_block_size,
+    }
+    source = choose_source(trace, workload, {**own, **reading})
+    source = with_hardware(source, gather({}, os.environ, config), profile)
     cases = list_cases(source, {**flags, **own}, os.environ, config)
     tenants = (Path(case.settings.tenants) for case in cases if case.settings.tenants)
     run_simulations(source, cases, choose_output(as_json, html, trace, profile, config, *tenants))

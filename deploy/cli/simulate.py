@@ -1,12 +1,11 @@
 """`kvrelay simulate`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import count
 from pathlib import Path
-
-import typer
+from typing import Any
 
 from bench.report.comparison import Run
 from bench.sim.hardware import DEFAULT_PROFILE
@@ -16,20 +15,29 @@ from bench.sim.run import simulate
 from bench.sim.source import Case, Source
 from bench.sim.trace import replay
 from bench.sim.workloads import WORKLOADS
-from bench.traces.reader import read_trace
 from deploy.cli.output import ReportOutput, showing_progress
 from deploy.cli.sweep import values_of
+from deploy.cli.trace_flags import TRACE_ONLY, choose_trace
+from deploy.config.loader import flag_of
 from wire.errors import StartupError
 from wire.parsing.spelling import fold_choice
 
+# A trace gets pages of its blocks' size, so that they hide no shared block, within these bounds.
+_LEAST_PAGE_SIZE, _MOST_PAGE_SIZE = 16, 512
 
-def choose_source(trace: Path | None, workload: str | None) -> Source:
+
+def choose_source(trace: Path | None, workload: str | None, flags: Mapping[str, Any]) -> Source:
     names = ", ".join(WORKLOADS)
     if (trace is None) == (workload is None):
         raise StartupError(f"pass either --trace FILE or --workload NAME; the names are {names}")
     if trace is not None:
-        name = typer.format_filename(trace.name)
-        return Source(name, partial(replay, read_trace(trace)), DEFAULT_PROFILE, {})
+        chosen = choose_trace(trace, flags)
+        page_size = min(max(chosen.trace.block_tokens or 0, _LEAST_PAGE_SIZE), _MOST_PAGE_SIZE)
+        traffic, cluster = partial(replay, chosen.trace), {"page_size": page_size}
+        return Source(chosen.name, traffic, DEFAULT_PROFILE, cluster, flags=chosen.settings)
+    for name in (*TRACE_ONLY, "think_time"):
+        if flags[name]:
+            raise StartupError(f"{flag_of(name)} needs --trace")
     if (source := WORKLOADS.get(fold_choice(workload or ""))) is None:
         raise StartupError(f"--workload is {workload!r}, but should be one of {names}")
     return source
@@ -53,4 +61,4 @@ def _run(source: Source, case: Case, title: str) -> Run[SimResult]:
                 on_progress(next(ended))
 
         result = simulate(case.settings, source.profile, traffic, on_end, case.routers)
-    return Run(values_of(case), result)
+    return Run({**source.flags, **values_of(case)}, result)

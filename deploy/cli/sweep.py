@@ -12,6 +12,7 @@ from typing import Any
 from bench.report.comparison import Values
 from bench.sim.hardware import Profile
 from bench.sim.source import Case, Source
+from deploy.cli.trace_flags import MAX_CLIENTS
 from deploy.config.loader import RawSetting, flag_of, gather, parse, parse_setting
 from deploy.config.validation import check_together
 from router.tenants.file import read_tenants
@@ -59,7 +60,7 @@ _OF_CASE: dict[str, tuple[type, dict[str, float]]] = {
     "duration": (float, {"gt": 0, "le": 366 * 86_400}),
     "closed_loop": (bool, {}),
     "think_time": (float, {"ge": 0, "le": 86_400}),
-    "clients": (int, {"ge": 1, "le": 1_000_000}),
+    "clients": (int, {"ge": 1, "le": MAX_CLIENTS}),
 }
 # With no store, and no prefill on decode workers, every hit comes from a cache that was sized.
 _DEFAULTS = {"page_size": 512, "store": "none", "disaggregation": "always"}

@@ -91,6 +91,48 @@ def test_a_trace_keeps_its_lengths_and_shares_its_blocks(server, tmp_path):
     assert found["traffic"] == "trace.jsonl, less 1 longer requests"
 
 
+def write_sessions(folder, *sessions):
+    rows = (
+        {"timestamp": n, "input_length": 40, "output_length": n + 1, "hash_ids": [1, 2, n + 3]}
+        | {"session_id": session, "finish_reason": "tool_calls"}
+        for n, session in enumerate(sessions)
+    )
+    (folder / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    return folder / "trace.jsonl"
+
+
+def test_a_session_has_one_cache_key_a_run_and_tool_calls_are_not_claimed(server, tmp_path):
+    trace = write_sessions(tmp_path, "a", "b", "a", None)
+    found = server.figures(f"{IDS} --seed 0 --concurrency 1,1 --trace", trace)
+    a, b, a_again, none, a_next_run, *_ = (body.get("prompt_cache_key") for body in server.bodies)
+    assert (a, none, len({a, b, a_next_run})) == (a_again, None, 3)
+    assert shared_tokens(*prompts(server)[:2]) == 32
+    assert "tool calls are not replayed" in found["warnings"][-1]
+
+
+def test_a_closed_loop_holds_a_turn_until_its_own_last_answer(server, tmp_path):
+    other_began, events = asyncio.Event(), []
+
+    async def answer(request, number, body):
+        events.append(("began", row := body["max_tokens"] - 1))
+        if row == 0:
+            await other_began.wait()
+        elif row == 2:
+            other_began.set()
+        events.append(("answered", row))
+        return await whole_answer(request, number, body)
+
+    server.answer = answer
+    server.figures("--closed-loop --load 0.05 --trace", write_sessions(tmp_path, "a", "a", "b"))
+    assert events.index(("answered", 0)) < events.index(("began", 1))
+
+
+def test_turns_a_minute_count_up_to_the_time_limit(server, tmp_path):
+    flags = "--closed-loop --clients 1,2 --think-time 999 --duration 120 --trace"
+    runs = server.figures(flags, write_sessions(tmp_path, "a", "a", "b", "b"))["runs"]
+    assert [run["turns_per_min"] for run in runs] == [0.5, 1]
+
+
 @pytest.mark.parametrize("workload", ["random", "shared-prefix", "multi-turn", "chat"])
 def test_the_flags_that_are_shown_repeat_the_run(server, workload):
     flags = f"--workload {workload} --requests 2 --concurrency 1 {IDS} --extra"

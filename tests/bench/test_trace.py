@@ -91,6 +91,42 @@ def test_prompts_have_one_tail_only_if_their_last_blocks_are_equal(turns_of):
     assert first.tail_id == again.tail_id != other.tail_id
 
 
+def test_a_row_names_its_session_and_how_its_answer_ended(turns_of):
+    written = [("a", "tool_calls"), (7, "tool_use"), (None, "max_tokens"), ("", "end_turn")]
+    rows = [row(n, session_id=s, finish_reason=f) for n, (s, f) in enumerate(written)]
+    assert [(turn.session_id, turn.finish_reason) for turn in turns_of("\n".join(rows))] == [
+        ("a", "tool_calls"),
+        ("7", "tool_calls"),
+        ("", "length"),
+        ("", "stop"),
+    ]
+
+
+@pytest.mark.parametrize("page_size", [16, 48, 256])
+@pytest.mark.parametrize("block_tokens", [16, 64, 100, 1024])
+@pytest.mark.parametrize("names_partial", [True, False])
+def test_the_size_of_a_block_is_found_from_the_rows(
+    turns_of, page_size, block_tokens, names_partial
+):
+    own = [list(range(start, start + 199 + names_partial)) for start in (1000, 2000)]
+    # The last ids are equal, as where an id names a block's own text.
+    rows = [row(0, 204 * block_tokens + 7, 1, [1, 2, 3, 4, *ids, 5]) for ids in own]
+    first, second = turns_of("\n".join(rows), page_size)
+    shared_pages = 4 * block_tokens // page_size
+    assert set(first.keys) & set(second.keys) == set(first.keys[:shared_pages])
+    assert first.tail_id != second.tail_id
+
+
+def test_a_size_that_the_rows_leave_open_must_be_stated(tmp_path):
+    file = tmp_path / "trace.jsonl"
+    file.write_text(row(input_length=200, hash_ids=[1, 2, 3]) + "\n" + row(1, 190, 1, [1, 2, 3]))
+    with pytest.raises(StartupError, match=r"fit blocks of 67 .* pass --trace-block-size"):
+        read_trace(file)
+    assert read_trace(file, block_tokens=80).block_tokens == 80
+    with pytest.raises(StartupError, match=r"line 1: .* needs 13, one for each block of 16"):
+        read_trace(file, block_tokens=16)
+
+
 def test_an_empty_answer_still_takes_a_token(turns_of):
     assert turns_of(row(output_length=0))[0].output_tokens == 1
 
@@ -114,6 +150,7 @@ def test_an_empty_answer_still_takes_a_token(turns_of):
         (row(hash_ids=[1, 2.5, 3]), "hash_ids is .* a list of integers"),
         (row(hash_ids=[1, 2.0**60, 3]), "hash_ids has .* lost digits"),
         (row(input_length="1.200"), "input_length is '1.200'"),
+        (row(session_id=["a"]), "session_id is"),
         (row(hash_ids=[1, 2]), "hash_ids has 2 ids, but an input_length of 1200 needs 3"),
         pytest.param("[" * 100_000, "its JSON is nested too deeply", id="deep"),
         (row(note="é").replace("\\u00e9", "é"), "not UTF-8"),

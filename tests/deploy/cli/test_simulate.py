@@ -62,6 +62,36 @@ def test_a_comparison_has_each_run_and_the_first_at_the_top(trace):
     assert [run["hit_rate"] for run in found["runs"]] == [found["hit_rate"], 0]
 
 
+def test_a_closed_loop_is_as_fast_as_the_cluster_up_to_its_time_limit(tmp_path):
+    header = "Timestamp,Session ID,Elapsed time,Request tokens,Response tokens\n"
+    rows = (f"{turn},a,1,{100 + 32 * turn},1\n" for turn in range(40))
+    trace = written(tmp_path, "burst.csv", header + "".join(rows))
+    flags = ["--trace", trace, "--profile", written(tmp_path, "p", "step_s: 2.9")]
+    assert figures(*flags, "--duration", 30)["requests"] == 31
+    found = figures(*flags, "--duration", 30, "--closed-loop", "--think-time", "0,100")
+    runs = [(run["completed"], run["turns_per_min"]) for run in found["runs"]]
+    assert runs == [(11, approx(20)), (1, approx(2))]
+    assert found["hit_rate"] > 0.7
+    assert "BurstGPT's format, with turns assumed" in found["traffic"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--workload chat --closed-loop", "--closed-loop needs --trace"),
+        ("--workload chat --trace-end 5", "--trace-end needs --trace"),
+        ("--clients 2", "--clients needs --closed-loop"),
+        ("--think-time 0", "--think-time needs --closed-loop"),
+        ("--trace-start 5 --trace-end 5", "should be after --trace-start"),
+        ("--trace-start 6", "no requests .* its last is at 5 s"),
+        ("--trace-block-size 64", "line 1: .* each block of 64"),
+    ],
+)
+def test_a_traces_flags_are_refused_where_they_do_not_fit(trace, flags, cause):
+    with pytest.raises(StartupError, match=cause):
+        simulate(*flags.split(), *([] if "--workload" in flags else ["--trace", trace]))
+
+
 def test_both_forms_of_a_switch_are_compared(trace):
     runs = figures("--trace", trace, "--in-batch-prefix", "--no-in-batch-prefix")["runs"]
     assert [run["settings"]["in_batch_prefix"] for run in runs] == [True, False]
