@@ -72,6 +72,7 @@ def _read_status(client: httpx.Client) -> dict[str, Any]:
         "prompt_tokens": prompt_tokens,
         "cached_tokens": cached_tokens,
         "missed_tokens": by_label(metrics.MISSED_TOKENS, "reason"),
+        "warmed_tokens": by_label(metrics.WARMED_TOKENS, "outcome"),
         "hit_rate": sum(cached_tokens.values()) / max(prompt_tokens, 1),
     }
 
@@ -88,6 +89,7 @@ def _table(status: dict[str, Any]) -> Table:
         caption=f"Hit rate {status['hit_rate']:.1%} of {status['prompt_tokens']:,} prompt tokens "
         f"({escape(_counts(status['cached_tokens'], ', '))})\n"
         f"Missed: {escape(_counts(status['missed_tokens'], ', '))}\n"
+        f"Warmed: {escape(_counts(status['warmed_tokens'], ', '))}\n"
         f"Requests: {escape(requests)}",
         caption_justify="left",
         show_lines=True,

@@ -82,6 +82,12 @@ class RouterMetrics:
         self.missed_tokens = Counter(
             names.MISSED_TOKENS, "Prompt tokens that were computed", ["reason"], registry=registry
         )
+        self.warmed_tokens = Counter(
+            names.WARMED_TOKENS,
+            "Tokens that were computed or loaded for a next turn, by whether it hit them",
+            ["outcome"],
+            registry=registry,
+        )
         self.time_to_first_token = Histogram(
             names.TIME_TO_FIRST_TOKEN,
             "From a request's arrival to its first token",
@@ -102,6 +108,8 @@ class RouterMetrics:
             self.cached_tokens.labels(tier)
         for reason in names.MISS_REASONS:
             self.missed_tokens.labels(reason)
+        for outcome in names.WARMING_OUTCOMES:
+            self.warmed_tokens.labels(outcome)
         for stage in (*names.WORKER_STAGES, names.OTHER_STAGE):
             self.first_token_stages.labels(stage)
         self.refusals = RefusalMetrics(registry)

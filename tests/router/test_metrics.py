@@ -19,6 +19,7 @@ SERIES = {
     "generation_tokens_total": 1,
     "cached_tokens_total": 3,
     "missed_tokens_total": 8,
+    "warmed_tokens_total": 2,
     "refused_requests_total": 5,
     "tenants_reload_failed": 1,
     "recoveries_total": 1,
@@ -146,7 +147,8 @@ def test_pages_are_given_by_component_and_summed(rig, capsys):
     assert list(prefill["component_pages"]) == ["full"]
     assert decode["pages"] == {"free": 124, "cached": 0, "held": 36}
     assert decode["component_pages"]["state"]["host"] == {"free": 0, "cached": 7, "held": 0}
-    assert status["missed_tokens"]["no_window_or_state"] == 0
+    assert status["missed_tokens"]["prompt_changed"] == 0
+    assert status["warmed_tokens"] == {"used": 0, "wasted": 0}
     show_status(str(rig.http.base_url), watch=False, as_json=False)
     table = capsys.readouterr().out
     assert (table.count("window:"), table.count("full:")) == (2, 2)

@@ -3,6 +3,7 @@
 const WINDOW_S = 30;
 const HISTORY_S = 600;
 const TIERS = ["device", "host", "store"];
+const MISSED = "missed:"; // and a reason, among counts
 const QUANTILES = { p50: 0.5, p90: 0.9, p99: 0.99 };
 
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
@@ -31,6 +32,7 @@ function readScrape(text) {
   if (!prompt) throw new Error("the reply holds no series of kvrelay");
   const counts = new Map([["prompt", prompt.value]]);
   for (const { tier, value } of series("cached_tokens_total")) counts.set(tier, value);
+  for (const { reason, value } of series("missed_tokens_total")) counts.set(MISSED + reason, value);
   for (const { le, value } of series("time_to_first_token_seconds_bucket")) {
     counts.set(boundS(le), value);
   }
@@ -73,6 +75,14 @@ function hitRates(counts) {
   return new Map(TIERS.map((tier) => [tier, tokens ? counts.get(tier) / tokens : null]));
 }
 
+/** The reasons that occur, each with its share of the prompt tokens. The largest is first. */
+function missRates(counts) {
+  return [...counts]
+    .filter(([key, tokens]) => tokens && String(key).startsWith(MISSED))
+    .map(([key, tokens]) => [key.slice(MISSED.length), tokens / counts.get("prompt")])
+    .sort(([, ours], [, theirs]) => theirs - ours);
+}
+
 class Timeline {
   /** One for each scrape of the last HISTORY_S, oldest first. */
   points = [];
@@ -107,6 +117,7 @@ class Timeline {
       promptTokens: windowed.get("prompt") ?? 0,
       firstTokens: windowed.get(Infinity) ?? 0,
       hits: hitRates(windowed),
+      misses: missRates(windowed),
       ttft: new Map(quantiles.map(([name, share]) => [name, quantileS(windowed, share)])),
       queues: addUp([...workers.values()].map(({ queues }) => queues)),
     });

@@ -109,6 +109,8 @@ function show({ nowS, scrape, failure }) {
     tickLabel: (share) => `${Math.round(100 * share)}%`,
     caption: hitsCaption,
   });
+  const misses = (now?.misses ?? []).map(([reason, share]) => `${reason} ${percent(share)}`);
+  find("#misses").textContent = misses.length ? `Missed: ${misses.join(", ")}.` : "";
   showPanel("ttft", now, {
     ...time,
     names: Object.keys(QUANTILES),

@@ -178,6 +178,7 @@ def test_the_figures_are_what_a_client_measured(cluster, tab, background):
     assert tab.text("#hits p") == (
         f"Of 210 prompt tokens in the last 4 s. Since the router started: {192 / 310:.1%}."
     )
+    assert tab.text("#misses") == f"Missed: never_seen {18 / 210:.1%}."
     stacked = {"device": [96, 96, 96], "host": [96, 160, 160], "store": [96, 160, 192]}
     for tier, [run] in tab.curves("hits").items():
         shares = [top / of for top, of in zip(stacked.pop(tier), (100, 170, 210), strict=True)]
