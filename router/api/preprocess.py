@@ -14,7 +14,7 @@ from router.api.request import GenerationParams, GenerationRequest, TextPrompts
 from router.api.truncation import Truncator
 from router.changes.location import changed_field
 from router.changes.outline import PromptOutline
-from router.changes.tracker import ChangeTracker, Comparison
+from router.changes.tracker import ChangeTracker, PromptComparison
 from router.http.auth import Caller
 from router.json_schema.rules import MAX_GRAMMAR_CHARS, whole_grammar
 from router.output_parsing.parser import PlainParser
@@ -53,7 +53,7 @@ class Prompt(NamedTuple):
     echo: Echo | None
     hints: CacheHints
     # With its conversation's previous prompt. Only a request with one prompt has a conversation.
-    comparison: Comparison | None = None
+    comparison: PromptComparison | None = None
     change: PromptChange | None = None
 
 

@@ -71,7 +71,7 @@ class Departure(NamedTuple):
     previous_lengths: FieldLengths
 
 
-class Comparison(NamedTuple):
+class PromptComparison(NamedTuple):
     # It stays the same over a conversation's turns, also where they change.
     conversation_id: bytes
     departure: Departure | None
@@ -91,7 +91,7 @@ class ChangeTracker:
         self._conversations: OrderedDict[_TrackedConversation, int] = OrderedDict()
         self._marks: OrderedDict[int | bytes, tuple[_MarkedTurn, ...]] = OrderedDict()
 
-    def compare(self, outline: PromptOutline, named_id: bytes) -> Comparison | None:
+    def compare(self, outline: PromptOutline, named_id: bytes) -> PromptComparison | None:
         """`named_id` is the client's, or empty. None if the prompt is too short to be followed."""
         if (last := next(outline.anchors(), None)) is None:
             return None
@@ -103,9 +103,9 @@ class ChangeTracker:
         else:
             opening = named_id + outline.keys[-1] + last.local_hash.to_bytes(8, signed=True)
             conversation_id = hashlib.blake2b(opening, digest_size=KEY_BYTES).digest()
-        return Comparison(conversation_id, departure, named_id, record, previous)
+        return PromptComparison(conversation_id, departure, named_id, record, previous)
 
-    def note(self, comparison: Comparison) -> None:
+    def note(self, comparison: PromptComparison) -> None:
         """Call it once the prompt has been computed, so that a refused try leaves no trace."""
         _, departure, named_id, record, previous = comparison
         if previous and (latest := previous.record) and not departure:
