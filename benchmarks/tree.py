@@ -14,6 +14,7 @@ from engine.worker.router_streams import KVEventPublisher
 from kvstore.cache_manager import CacheManager
 from kvstore.memory.page_ids import STATE, WINDOW
 from kvstore.memory.sizes import HybridSizes, TierSizes
+from kvstore.radix.reuse import ReuseOutlook
 from wire.keys import PageKey
 
 PAGE_SIZE = 16
@@ -64,7 +65,7 @@ class _Cache:
         tree.grow(allocation, len(keys))
         tree.begin_step(allocation, allocation.hit_pages * PAGE_SIZE, len(keys) * PAGE_SIZE)
         tree.commit(allocation, keys)
-        tree.use(allocation, 0, {})
+        tree.use(allocation, 0, ReuseOutlook())
         tree.release(allocation)
 
 

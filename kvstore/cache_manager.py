@@ -17,6 +17,7 @@ is to lose one.
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 from kvstore.memory.page_ids import FULL, STATE, WINDOW
 from kvstore.memory.sizes import HybridSizes, TierSizes
@@ -25,7 +26,7 @@ from kvstore.radix.full_attention import FullAttentionComponent
 from kvstore.radix.hybrid import HybridComponent, RecurrentStateComponent, SlidingWindowComponent
 from kvstore.radix.node import DEVICE, HOST
 from kvstore.radix.queued_prefixes import QueuedPrefixes
-from kvstore.radix.reuse import ReusePredictor
+from kvstore.radix.reuse import ReuseOutlook
 from kvstore.radix.tenants import CacheTenant
 from kvstore.radix.tree import RadixTree
 from kvstore.request_state import AllocationResult, Hits, RequestCacheState
@@ -45,8 +46,8 @@ from kvstore.tiering.ops import (
 from kvstore.tiering.prefetcher import Prefetcher
 from kvstore.tiering.rates import Rates
 from kvstore.tiering.write_policy import WriteController
+from wire.forecast import EvictionRun, ReuseForecast
 from wire.keys import PageKey
-from wire.prefix_history import PrefixHistory
 from wire.settings import EvictionPolicy, PrefetchPolicy, WritePolicy
 
 HYBRID: dict[str, Callable[[HybridSizes], HybridComponent]] = {
@@ -82,11 +83,9 @@ class CacheManager:
         self.uses_checkpoints = bool(sizes.hybrid)
         self.queued_prefixes = QueuedPrefixes(self.tree)
         self.rates = Rates()
-        self._predictors = {
-            tier: ReusePredictor(pages)
-            for tier, pages in ((FULL, sizes.device_pages), (HOST, sizes.kept_host_pages))
-            if pages and eviction_policy == "reuse"
-        }
+        self.revisions = 0  # of forecasts, so far
+        # By request id, for as long as the request lasts or some node has its forecast.
+        self._outlooks: WeakValueDictionary[str, ReuseOutlook] = WeakValueDictionary()
         self._kept_host_pages = sizes.kept_host_pages
         self._has_store = has_store
         self._write_controller = WriteController(
@@ -115,6 +114,22 @@ class CacheManager:
         """Whether `expire` and `take_orders` must be called even if nothing is reported."""
         waiting = self._prefetcher.has_waiters or self._store_writer.has_backlog
         return waiting or any(len(each.ops) > each.stalled_ops for each in self._inflight)
+
+    # ---- Forecasts
+
+    def follow(self, request_id: str, cache_state: RequestCacheState) -> None:
+        """Lets `revise` find the request's pages, even after its release."""
+        self._outlooks[request_id] = cache_state.outlook
+
+    def revise(self, request_id: str, forecast: ReuseForecast, now_s: float) -> None:
+        if outlook := self._outlooks.get(request_id):
+            self.tree.revise(outlook, forecast, now_s)
+            self.revisions += 1
+
+    def next_evictions(self, page_size: int) -> list[EvictionRun]:
+        """Of the larger tier, since what the smaller one evicts is mostly still there."""
+        is_host = self._kept_host_pages > self.device_pages
+        return (self.tree.host if is_host else self.tree.full_attn).next_evictions(page_size)
 
     # ---- A queued request
 
@@ -187,18 +202,6 @@ class CacheManager:
         self.dequeue(cache_state)
         return AllocationResult(allocation, hits, potential_hits, load)
 
-    def predict(
-        self,
-        cache_state: RequestCacheState,
-        prompt_pages: int,
-        prefix_history: PrefixHistory,
-        now_s: float,
-    ) -> None:
-        """Settles, at a request's first admission, how long its pages will be worth keeping."""
-        for tier, predictor in self._predictors.items():
-            if tier not in cache_state.keep_s:
-                cache_state.keep_s[tier] = predictor.keep_s(prompt_pages, prefix_history, now_s)
-
     def grow(self, allocation: KVAllocation, total_pages: int) -> bool:
         """Makes room for a sequence that long, evicting as needed, or else changes nothing."""
         return self.tree.grow(allocation, total_pages)
@@ -229,7 +232,7 @@ class CacheManager:
     def release(
         self, cache_state: RequestCacheState, allocation: KVAllocation, now_s: float
     ) -> None:
-        self.tree.use(allocation, now_s, cache_state.keep_s)
+        self.tree.use(allocation, now_s, cache_state.outlook)
         self.tree.release(allocation)
 
     def offload(

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from kvstore.radix.allocation import HostLock, KVAllocation
 from kvstore.radix.node import QueuedPrefix
+from kvstore.radix.reuse import ReuseOutlook
 from kvstore.radix.tenants import CacheTenant
 from kvstore.tiering.ops import LoadBack
 from kvstore.tiering.prefetcher import Prefetch
@@ -15,10 +16,10 @@ from wire.tenants import DEFAULT_SHARE, TenantShare
 @dataclass(eq=False, slots=True)
 class RequestCacheState:
     tenant: TenantShare = DEFAULT_SHARE
+    outlook: ReuseOutlook = field(default_factory=ReuseOutlook)
     cache_tenant: CacheTenant | None = None  # from when the cache first sees the request
     queued_prefix: QueuedPrefix | None = None  # while it is queued
     prefetch: Prefetch | None = None
-    keep_s: dict[str, float] = field(default_factory=dict)  # by tier, from its first admission
     offloaded: HostLock | None = None  # from a retraction until its next admission
     used_pages: int = 0  # that the write policy has seen
     write_ticket: int = 0  # for `CacheManager.has_written`

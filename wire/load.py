@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from wire import relay_pb2 as pb
+from wire.forecast import EvictionRun
 
 
 def prompt_work(start_token: int, end_token: int, attention_share: float) -> float:
@@ -40,11 +41,13 @@ class LoadReport(NamedTuple):
     # Of each prompt that it is computing, the work left after that step.
     started: Mapping[str, float] = MappingProxyType({})
     other_routers: Sequence[TenantLoad] = ()
+    next_evictions: Sequence[EvictionRun] = ()  # the first to go first
 
     def to_message(self) -> pb.Load:
         fields = self._asdict()
         fields["started"] = dict(self.started)
         fields["other_routers"] = [load._asdict() for load in self.other_routers]
+        fields["next_evictions"] = [run._asdict() for run in self.next_evictions]
         return pb.Load(**fields)
 
     @classmethod
@@ -54,5 +57,6 @@ class LoadReport(NamedTuple):
             TenantLoad(*(getattr(load, name) for name in TenantLoad._fields))
             for load in message.other_routers
         ]
-        scalars = (getattr(message, name) for name in cls._fields[:-2])
-        return cls._make((*scalars, dict(message.started), loads))
+        runs = [EvictionRun(run.tokens, run.worth, run.age_s) for run in message.next_evictions]
+        scalars = (getattr(message, name) for name in cls._fields[:-3])
+        return cls._make((*scalars, dict(message.started), loads, runs))

@@ -20,16 +20,25 @@ REFUSED: Finish
 HANDED_OFF: Finish
 
 class Command(_message.Message):
-    __slots__ = ("submit", "abort", "flush", "snapshot")
+    __slots__ = ("submit", "abort", "flush", "snapshot", "forecasts")
+    class ForecastsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: Forecast
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[Forecast, _Mapping]] = ...) -> None: ...
     SUBMIT_FIELD_NUMBER: _ClassVar[int]
     ABORT_FIELD_NUMBER: _ClassVar[int]
     FLUSH_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    FORECASTS_FIELD_NUMBER: _ClassVar[int]
     submit: _containers.RepeatedCompositeFieldContainer[Submit]
     abort: _containers.RepeatedScalarFieldContainer[str]
     flush: _containers.RepeatedCompositeFieldContainer[Flush]
     snapshot: bool
-    def __init__(self, submit: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., abort: _Optional[_Iterable[str]] = ..., flush: _Optional[_Iterable[_Union[Flush, _Mapping]]] = ..., snapshot: bool = ...) -> None: ...
+    forecasts: _containers.MessageMap[str, Forecast]
+    def __init__(self, submit: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., abort: _Optional[_Iterable[str]] = ..., flush: _Optional[_Iterable[_Union[Flush, _Mapping]]] = ..., snapshot: bool = ..., forecasts: _Optional[_Mapping[str, Forecast]] = ...) -> None: ...
 
 class Flush(_message.Message):
     __slots__ = ("id", "tiers")
@@ -40,7 +49,7 @@ class Flush(_message.Message):
     def __init__(self, id: _Optional[int] = ..., tiers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Submit(_message.Message):
-    __slots__ = ("request_id", "prompt", "cache_salt", "sampling", "max_tokens", "stop_token_ids", "prefill_address", "priority", "lineage", "log_id", "output_tokens", "suspect", "steering", "scores_prompt", "unhurried", "tenant", "tenant_weight")
+    __slots__ = ("request_id", "prompt", "cache_salt", "sampling", "max_tokens", "stop_token_ids", "prefill_address", "priority", "log_id", "output_tokens", "suspect", "steering", "scores_prompt", "unhurried", "tenant", "tenant_weight", "forecast")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
@@ -49,7 +58,6 @@ class Submit(_message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     PREFILL_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
-    LINEAGE_FIELD_NUMBER: _ClassVar[int]
     LOG_ID_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SUSPECT_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +66,7 @@ class Submit(_message.Message):
     UNHURRIED_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     TENANT_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    FORECAST_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt: _containers.RepeatedScalarFieldContainer[int]
     cache_salt: str
@@ -66,7 +75,6 @@ class Submit(_message.Message):
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     prefill_address: str
     priority: int
-    lineage: Lineage
     log_id: str
     output_tokens: int
     suspect: bool
@@ -75,7 +83,8 @@ class Submit(_message.Message):
     unhurried: bool
     tenant: str
     tenant_weight: float
-    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., prefill_address: _Optional[str] = ..., priority: _Optional[int] = ..., lineage: _Optional[_Union[Lineage, _Mapping]] = ..., log_id: _Optional[str] = ..., output_tokens: _Optional[int] = ..., suspect: bool = ..., steering: _Optional[_Union[Steering, _Mapping]] = ..., scores_prompt: bool = ..., unhurried: bool = ..., tenant: _Optional[str] = ..., tenant_weight: _Optional[float] = ...) -> None: ...
+    forecast: Forecast
+    def __init__(self, request_id: _Optional[str] = ..., prompt: _Optional[_Iterable[int]] = ..., cache_salt: _Optional[str] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., prefill_address: _Optional[str] = ..., priority: _Optional[int] = ..., log_id: _Optional[str] = ..., output_tokens: _Optional[int] = ..., suspect: bool = ..., steering: _Optional[_Union[Steering, _Mapping]] = ..., scores_prompt: bool = ..., unhurried: bool = ..., tenant: _Optional[str] = ..., tenant_weight: _Optional[float] = ..., forecast: _Optional[_Union[Forecast, _Mapping]] = ...) -> None: ...
 
 class Steering(_message.Message):
     __slots__ = ("logit_bias", "presence_penalty", "frequency_penalty", "repetition_penalty", "min_tokens", "grammar")
@@ -100,19 +109,17 @@ class Steering(_message.Message):
     grammar: str
     def __init__(self, logit_bias: _Optional[_Mapping[int, float]] = ..., presence_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., min_tokens: _Optional[int] = ..., grammar: _Optional[str] = ...) -> None: ...
 
-class Lineage(_message.Message):
-    __slots__ = ("turns", "known_pages", "idle_s", "shared_pages", "predecessor_new_pages")
-    TURNS_FIELD_NUMBER: _ClassVar[int]
-    KNOWN_PAGES_FIELD_NUMBER: _ClassVar[int]
-    IDLE_S_FIELD_NUMBER: _ClassVar[int]
+class Forecast(_message.Message):
+    __slots__ = ("own", "shared", "shared_pages", "retention_s")
+    OWN_FIELD_NUMBER: _ClassVar[int]
+    SHARED_FIELD_NUMBER: _ClassVar[int]
     SHARED_PAGES_FIELD_NUMBER: _ClassVar[int]
-    PREDECESSOR_NEW_PAGES_FIELD_NUMBER: _ClassVar[int]
-    turns: int
-    known_pages: int
-    idle_s: float
+    RETENTION_S_FIELD_NUMBER: _ClassVar[int]
+    own: _containers.RepeatedScalarFieldContainer[float]
+    shared: _containers.RepeatedScalarFieldContainer[float]
     shared_pages: int
-    predecessor_new_pages: int
-    def __init__(self, turns: _Optional[int] = ..., known_pages: _Optional[int] = ..., idle_s: _Optional[float] = ..., shared_pages: _Optional[int] = ..., predecessor_new_pages: _Optional[int] = ...) -> None: ...
+    retention_s: float
+    def __init__(self, own: _Optional[_Iterable[float]] = ..., shared: _Optional[_Iterable[float]] = ..., shared_pages: _Optional[int] = ..., retention_s: _Optional[float] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "top_logprobs")
@@ -147,7 +154,7 @@ class Update(_message.Message):
     def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., flushed: _Optional[_Iterable[_Union[Flushed, _Mapping]]] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("attention_share", "work_token_s", "decode_step_s", "decode_rows", "least_step_s", "max_requests", "admitted_requests", "free_tokens", "step_s", "started", "other_routers", "row_s")
+    __slots__ = ("attention_share", "work_token_s", "decode_step_s", "decode_rows", "least_step_s", "max_requests", "admitted_requests", "free_tokens", "step_s", "started", "other_routers", "row_s", "next_evictions")
     class StartedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -167,6 +174,7 @@ class Load(_message.Message):
     STARTED_FIELD_NUMBER: _ClassVar[int]
     OTHER_ROUTERS_FIELD_NUMBER: _ClassVar[int]
     ROW_S_FIELD_NUMBER: _ClassVar[int]
+    NEXT_EVICTIONS_FIELD_NUMBER: _ClassVar[int]
     attention_share: float
     work_token_s: float
     decode_step_s: float
@@ -179,7 +187,18 @@ class Load(_message.Message):
     started: _containers.ScalarMap[str, float]
     other_routers: _containers.RepeatedCompositeFieldContainer[TenantBacklog]
     row_s: float
-    def __init__(self, attention_share: _Optional[float] = ..., work_token_s: _Optional[float] = ..., decode_step_s: _Optional[float] = ..., decode_rows: _Optional[float] = ..., least_step_s: _Optional[float] = ..., max_requests: _Optional[int] = ..., admitted_requests: _Optional[int] = ..., free_tokens: _Optional[int] = ..., step_s: _Optional[float] = ..., started: _Optional[_Mapping[str, float]] = ..., other_routers: _Optional[_Iterable[_Union[TenantBacklog, _Mapping]]] = ..., row_s: _Optional[float] = ...) -> None: ...
+    next_evictions: _containers.RepeatedCompositeFieldContainer[Evictable]
+    def __init__(self, attention_share: _Optional[float] = ..., work_token_s: _Optional[float] = ..., decode_step_s: _Optional[float] = ..., decode_rows: _Optional[float] = ..., least_step_s: _Optional[float] = ..., max_requests: _Optional[int] = ..., admitted_requests: _Optional[int] = ..., free_tokens: _Optional[int] = ..., step_s: _Optional[float] = ..., started: _Optional[_Mapping[str, float]] = ..., other_routers: _Optional[_Iterable[_Union[TenantBacklog, _Mapping]]] = ..., row_s: _Optional[float] = ..., next_evictions: _Optional[_Iterable[_Union[Evictable, _Mapping]]] = ...) -> None: ...
+
+class Evictable(_message.Message):
+    __slots__ = ("tokens", "worth", "age_s")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    WORTH_FIELD_NUMBER: _ClassVar[int]
+    AGE_S_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    worth: float
+    age_s: float
+    def __init__(self, tokens: _Optional[int] = ..., worth: _Optional[float] = ..., age_s: _Optional[float] = ...) -> None: ...
 
 class TenantBacklog(_message.Message):
     __slots__ = ("name", "weight", "requests", "unanswered", "work")

@@ -9,8 +9,8 @@ from bench.sim.network import End
 from bench.sim.traffic import SimTurn
 from kvstore.request_state import Hits
 from wire import relay_pb2 as pb
+from wire.forecast import ReuseForecast
 from wire.load import LoadReport
-from wire.prefix_history import PrefixHistory
 from wire.reports import KVEvents, MeasuredSpeeds, PotentialHitTokens
 
 # ---- Router to worker
@@ -20,12 +20,17 @@ class SimSubmit(NamedTuple):
     request_id: str
     turn: SimTurn
     start_tokens: int  # of the turn's output, which this attempt's prompt ends with
-    prefix_history: PrefixHistory
+    forecast: ReuseForecast
     dial_prefill: Callable[[Clock], End] | None  # opens a hand-off's call
 
 
 class SimAbort(NamedTuple):
     request_id: str
+
+
+class SimRevision(NamedTuple):
+    request_id: str
+    forecast: ReuseForecast
 
 
 class SimAskForSnapshot(NamedTuple):

@@ -7,7 +7,14 @@ from functools import partial
 from typing import Any
 
 from bench.sim.clock import Clock
-from bench.sim.messages import SimAbort, SimAskForSnapshot, SimOutput, SimSubmit, SimUpdate
+from bench.sim.messages import (
+    SimAbort,
+    SimAskForSnapshot,
+    SimOutput,
+    SimRevision,
+    SimSubmit,
+    SimUpdate,
+)
 from bench.sim.network import End
 from bench.sim.prefill_worker import SimPrefillWorker
 from bench.sim.traffic import SimTurn
@@ -15,6 +22,8 @@ from bench.sim.worker import SimWorker
 from router.admission.refusal import Refusal
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.request import Attempt, Progress, RoutedRequest
+from router.routing.hints import CacheHints
+from wire.forecast import ReuseForecast
 from wire.keys import PageKey
 from wire.settings import Role, Settings
 
@@ -26,6 +35,8 @@ class SimStream(RoutedRequest):
         super().__init__(stream_id, turn.prompt_tokens, turn.output_tokens)
         self.turn = turn
         self.tenant, self.priority = turn.tenant, turn.priority
+        if turn.session_id:
+            self.hints = CacheHints(f"{turn.tenant.name}\0{turn.session_id}".encode())
         self.is_full = False
         self._page_size = page_size
         self._tail_id = client if turn.tail_id is None else turn.tail_id
@@ -50,7 +61,9 @@ class SimRouter:
         self, settings: Settings, clock: Clock, lost: Callable[[str], None] = lambda worker_id: None
     ) -> None:
         self.connections: dict[str, SimWorkerConnection] = {}
-        self.dispatcher = Dispatcher[SimStream](settings, self._send_submit, self._send_abort)
+        self.dispatcher = Dispatcher[SimStream](
+            settings, self._send_submit, self._send_abort, self._send_forecast
+        )
         self._placement = self.dispatcher.policy
         self._settings = settings
         self._clock = clock
@@ -76,6 +89,7 @@ class SimRouter:
     def abandon(self, stream: SimStream) -> None:
         """Its client has left."""
         self.dispatcher.release(stream, self._clock.now_s, client_left=True)
+        self.dispatcher.conclude(stream, self._clock.now_s)
         self._schedule_review()
 
     def attach(self, worker: SimWorker[Any]) -> None:
@@ -101,14 +115,15 @@ class SimRouter:
         route = attempt.route
         prefill = self.connections[route.prefill].worker if route.prefill else None
         dial = prefill.dial_handoff if isinstance(prefill, SimPrefillWorker) else None
-        submit = SimSubmit(
-            attempt.id, stream.turn, attempt.start_tokens, route.prefix_history, dial
-        )
+        submit = SimSubmit(attempt.id, stream.turn, attempt.start_tokens, attempt.forecast, dial)
         for worker_id in attempt.worker_ids:
             self.connections[worker_id].call.send(submit)
 
     def _send_abort(self, worker_id: str, attempt_id: str) -> None:
         self.connections[worker_id].call.send(SimAbort(attempt_id))
+
+    def _send_forecast(self, worker_id: str, attempt_id: str, forecast: ReuseForecast) -> None:
+        self.connections[worker_id].call.send(SimRevision(attempt_id, forecast))
 
     def _hear(self, connection: SimWorkerConnection, update: SimUpdate | None) -> None:
         worker_id = connection.worker.id
@@ -123,7 +138,7 @@ class SimRouter:
             connection.draining = True
             self.dispatcher.drain_worker(worker_id, self._clock.now_s)
             self._advance()
-        self.dispatcher.admission.report(worker_id, update.load, self._clock.now_s)
+        self.dispatcher.report(worker_id, update.load, self._clock.now_s)
         for output in update.outputs:
             self._route(worker_id, output)
 
@@ -136,6 +151,8 @@ class SimRouter:
             stream.deliver(output)
             if finished:
                 dispatcher.release(stream, now_s)
+                stream.finish_reason = stream.turn.finish_reason
+                dispatcher.conclude(stream, now_s)
             elif stream.is_full:
                 dispatcher.pause(stream, now_s)
 

@@ -13,6 +13,7 @@ from bench.sim.messages import (
     SimAskForSnapshot,
     SimOutput,
     SimReport,
+    SimRevision,
     SimSubmit,
     SimUpdate,
 )
@@ -23,6 +24,7 @@ from engine.scheduler.request import Request, ScheduledTokens
 from engine.worker.drain import Drain
 from engine.worker.load_reporter import LoadReporter
 from engine.worker.router_streams import KVEventPublisher
+from kvstore.radix.reuse import ReuseOutlook
 from kvstore.request_state import RequestCacheState
 from kvstore.tiering.ops import Backup, Op, OpStatus
 from wire.load import LoadReport
@@ -192,7 +194,9 @@ class SimWorker(ABC, Generic[SchedulerT]):
         self._send(router, self._kv_events.snapshot())
 
     def _handle_command(
-        self, router: SimRouterStream, command: SimSubmit | SimAbort | SimAskForSnapshot | None
+        self,
+        router: SimRouterStream,
+        command: SimSubmit | SimAbort | SimRevision | SimAskForSnapshot | None,
     ) -> None:
         match command:
             case SimSubmit() if command.request_id not in self.req_states:
@@ -201,6 +205,8 @@ class SimWorker(ABC, Generic[SchedulerT]):
                 if watcher := self._world.watcher:
                     watcher.aborting(req_state.request)
                 self._release(req_state)
+            case SimRevision():
+                self._cache.revise(*command, self._clock.now_s)
             case SimAskForSnapshot():
                 self._send(router, self._kv_events.snapshot())
             case None:
@@ -218,9 +224,8 @@ class SimWorker(ABC, Generic[SchedulerT]):
             turn.output_tokens - submit.start_tokens,
             turn.keys[: prompt_tokens // self.scheduler.page_size],
             priority=turn.priority,
-            prefix_history=submit.prefix_history,
             continues=submit.start_tokens > 0,
-            cache_state=RequestCacheState(turn.tenant.share),
+            cache_state=RequestCacheState(turn.tenant.share, ReuseOutlook(submit.forecast)),
         )
         self.scheduler.add(request)
         req_state = self.req_states[request.id] = SimRequestState(request, submit, router)

@@ -79,12 +79,14 @@ class Scheduler(ABC):
         self._check_fits(request)
         request.arrival = self._arrivals
         self._arrivals += 1
+        self.cache.follow(request.id, request.cache_state)
         self._move(request, self.QUEUES[0])
         self._prefetch(request)
         self._mark_forks(self._computing(), [request])
 
     def plan(self) -> list[ScheduledTokens]:
         """Admits what fits, and returns the next batch. Each entry must then be `record`ed."""
+        self.cache.tree.set_time(self.now_s)
         # Loads end here, not in `report`, or an abort could come between planning a transfer and
         # starting it.
         loaded, self._loaded = self._loaded, []
@@ -263,9 +265,6 @@ class Scheduler(ABC):
         request.allocation, request.found_pages = result.allocation, sum(result.hit_pages)
         uncached_tokens = request.total_tokens - request.found_pages * self.page_size
         self._policy_queue.admitted(request, uncached_tokens)
-        self.cache.predict(
-            request.cache_state, len(request.keys), request.prefix_history, self.now_s
-        )
         request.computed_tokens = result.hit_pages.device * self.page_size
         if result.load is None:
             then(request)

@@ -7,11 +7,9 @@ from typing import NamedTuple
 from kvstore.radix.allocation import KVAllocation
 from kvstore.request_state import Hits, RequestCacheState
 from wire.keys import PageKey
-from wire.prefix_history import PrefixHistory
 from wire.reports import PotentialHitTokens
 from wire.tenants import TenantShare
 
-_NO_HISTORY = PrefixHistory()
 _NO_POTENTIAL_HITS = PotentialHitTokens()
 
 
@@ -24,7 +22,6 @@ class Request:
     max_tokens: int
     keys: list[PageKey]  # of the whole pages so far, generated ones included
     priority: int = 0
-    prefix_history: PrefixHistory = _NO_HISTORY
     continues: bool = False  # an answer that began on another worker
     scores: bool = False  # it needs the logits of its whole prompt, and has yet to get them
     output_tokens: int = 0  # may count one that a running step has yet to draw

@@ -34,6 +34,7 @@ from engine.worker.watchdog import Watchdog
 from kvstore.tiering.ops import Cancel, Op, OpStatus
 from wire import relay_pb2 as pb
 from wire import rpc
+from wire.forecast import ReuseForecast
 from wire.settings import Settings
 
 SchedulerT = TypeVar("SchedulerT", bound=Scheduler)
@@ -315,6 +316,9 @@ class BaseWorker(ABC, Generic[SchedulerT]):
             self._input_processor.abort(request_id)
             if request_id in self._req_states:
                 self._release(self._req_states[request_id])
+        for request_id, forecast in command.forecasts.items():
+            revised = ReuseForecast.from_message(forecast)
+            self._cache.revise(request_id, revised, self.scheduler.now_s)
         for flush in command.flush:
             self._flushes.add(router, flush)
         if command.snapshot:

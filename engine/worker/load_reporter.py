@@ -6,11 +6,14 @@ from typing import Protocol
 
 from engine.scheduler.base import RUNNING, Scheduler
 from engine.scheduler.request import Request, ScheduledTokens
+from wire.forecast import EvictionRun
 from wire.load import LoadReport, TenantLoad
 
 # Many requests are counted less often, so that counting takes a fixed share of the time.
 _COUNT_INTERVAL_PER_REQUEST_S = 0.0002
 _ALWAYS_COUNTED_REQUESTS = 32
+# What would be evicted next is looked up when a request comes or goes, and otherwise this often.
+_PREVIEW_INTERVAL_S = 1.0
 
 
 class RoutedState(Protocol):
@@ -24,9 +27,11 @@ class RoutedState(Protocol):
 class LoadReporter:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
+        self.next_evictions: Sequence[EvictionRun] = ()
         self._report = LoadReport()
         self._loads: dict[tuple[Hashable, str], TenantLoad] = {}  # by router and tenant
-        self._counted_s = -math.inf
+        self._counted_s = self._previewed_s = -math.inf
+        self._previewed_state = 0, 0
 
     def update(
         self, plan: Sequence[ScheduledTokens], requests: Collection[RoutedState], routers: int
@@ -44,6 +49,7 @@ class LoadReporter:
             if request.computed_tokens < request.prompt_tokens
         }
         pages = scheduler.cache.tree.page_counts()
+        self._preview_evictions()
         self._report = LoadReport(
             attention_share=times.attention_share,
             work_token_s=times.work_token_s,
@@ -56,6 +62,7 @@ class LoadReporter:
             free_tokens=(pages.free + pages.cached) * scheduler.page_size,
             step_s=sum(stepping.values()) * times.work_token_s,
             started=started,
+            next_evictions=self.next_evictions,
         )
         interval_s = _COUNT_INTERVAL_PER_REQUEST_S * (len(requests) - _ALWAYS_COUNTED_REQUESTS)
         if routers == 1:
@@ -67,6 +74,13 @@ class LoadReporter:
     def report_for(self, router: Hashable) -> LoadReport:
         others = [load for (sender, _), load in self._loads.items() if sender is not router]
         return self._report._replace(other_routers=others) if others else self._report
+
+    def _preview_evictions(self) -> None:
+        scheduler, now_s = self._scheduler, self._scheduler.now_s
+        state = scheduler.admitted_requests, scheduler.cache.revisions
+        if state != self._previewed_state or now_s >= self._previewed_s + _PREVIEW_INTERVAL_S:
+            self._previewed_state, self._previewed_s = state, now_s
+            self.next_evictions = scheduler.cache.next_evictions(scheduler.page_size)
 
     def _count(self, requests: Collection[RoutedState], stepping: dict[Request, float]) -> None:
         self._loads = {}

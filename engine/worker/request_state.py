@@ -9,10 +9,11 @@ from engine.sampling.logits_processor import LogitsAdjustment, LogitsProcessor
 from engine.scheduler.request import Request, ScheduledTokens
 from engine.worker.router_streams import RouterStream
 from kvstore.memory.page_ids import FULL, STATE, WINDOW
+from kvstore.radix.reuse import ReuseOutlook
 from kvstore.request_state import RequestCacheState
 from wire import relay_pb2 as pb
+from wire.forecast import ReuseForecast
 from wire.keys import page_keys, root_key
-from wire.prefix_history import PrefixHistory
 from wire.sampling import SampledToken, SamplingParams
 from wire.tenants import DEFAULT_SHARE, TenantShare
 
@@ -43,16 +44,16 @@ class RequestState:
         tenant = (
             TenantShare(submit.tenant, submit.tenant_weight) if submit.tenant else DEFAULT_SHARE
         )
+        outlook = ReuseOutlook(ReuseForecast.from_message(submit.forecast))
         self.request = Request(
             submit.request_id,
             len(self._token_ids),
             submit.max_tokens,
             keys,
             submit.priority,
-            PrefixHistory(*(getattr(submit.lineage, field) for field in PrefixHistory._fields)),
             continues=submit.output_tokens > 0,
             scores=submit.scores_prompt,
-            cache_state=RequestCacheState(tenant),
+            cache_state=RequestCacheState(tenant, outlook),
         )
         self._logits_processor: LogitsProcessor | None = None
         if submit.HasField("steering"):

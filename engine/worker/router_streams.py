@@ -143,9 +143,11 @@ class RouterStreams:
         stats = self._stats(steps, event_collectives)
         new_stats = None if stats == self._sent_stats else stats
         self._sent_stats = stats
+        sent_evictions = self._load_reporter.next_evictions
         self._load_reporter.update(plan, requests, len(self._streams))
+        has_news = new_stats is not None or self._load_reporter.next_evictions != sent_evictions
         for router in self._streams:
-            if router.outputs or router.flushed or changes or new_stats is not None:
+            if router.outputs or router.flushed or changes or has_news:
                 update = relay_pb2.Update(
                     outputs=router.outputs,
                     cache=changes,

@@ -5,17 +5,20 @@ recurrent state have their own order, in hybrid_pool.py. shares.py chooses betwe
 """
 
 import heapq
-import math
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 from operator import attrgetter
 
 from kvstore.radix.node import TreeNode
+from kvstore.radix.reuse import PageWorth, ReuseOutlook
 from kvstore.radix.shares import HostClaim, PoolShares
 from kvstore.radix.tenants import CacheTenant
 from wire.settings import EvictionPolicy
+
+_NO_OUTLOOK = ReuseOutlook()
+_NO_WORTH = PageWorth()
 
 
 @dataclass(slots=True)
@@ -25,19 +28,19 @@ class _NodeUsage:
     entered_tick: int = 0
     used_tick: int = 0
     uses: int = 0
-    keep_s: float = 0.0  # as predicted at its last use
-    kept_until_s: float = -math.inf
+    outlook: ReuseOutlook = _NO_OUTLOOK  # of its last user
+    worth: PageWorth = _NO_WORTH  # as of its heap entry
 
 
 _PolicyKey = tuple[float, int]
 _Rank = tuple[float, _PolicyKey]
 
-# The node with the least key is evicted first. None of these falls after a node's first use.
+# The node with the least key is evicted first.
 _POLICY_KEYS: dict[EvictionPolicy, Callable[[_NodeUsage], _PolicyKey]] = {
     "lru": lambda usage: (0, usage.used_tick),
     "lfu": lambda usage: (usage.uses, usage.used_tick),
     "fifo": lambda usage: (0, usage.entered_tick),
-    "reuse": lambda usage: (usage.kept_until_s, usage.used_tick),
+    "reuse": lambda usage: (usage.worth.weighted, usage.used_tick),
 }
 
 
@@ -58,13 +61,17 @@ class Evictor:
         self._policy_key = _POLICY_KEYS[policy]
         self._usages: defaultdict[TreeNode, _NodeUsage] = defaultdict(_NodeUsage)
         self._ticks = count(1)
-        self._now_s = self._keep_s = 0.0  # of the last use
+        self._by_worth = policy == "reuse"
+        self._expiries: list[tuple[float, int, TreeNode]] = []  # a heap, of entries' worths
         self._entries: dict[TreeNode, int] = {}  # each evictable node's valid heap entry, or 0
         self._evictable_children: Counter[TreeNode | None] = Counter()
         self._heaps: defaultdict[CacheTenant, list[tuple[_Rank, int, TreeNode]]] = defaultdict(list)
         self._changed: dict[TreeNode, None] = {}
         self.shares = PoolShares(
-            total_pages, self._first, self._rank, lambda tenant: self._heaps.pop(tenant, None)
+            total_pages,
+            self._first,
+            self._unweighted_rank,
+            lambda tenant: self._heaps.pop(tenant, None),
         )
 
     # ---- How nodes are used
@@ -73,21 +80,16 @@ class Evictor:
         """The tier has got pages of the node."""
         usage = self._usages[node]
         if not usage.uses:
-            usage.keep_s = self._keep_s  # a guess, as only differences mean anything
-        self._renew(usage)
-        usage.entered_tick = usage.used_tick
+            usage.outlook = ReuseOutlook(since_s=self.shares.now_s)
+        usage.entered_tick = usage.used_tick = next(self._ticks)
 
-    def used(self, node: TreeNode, now_s: float, keep_s: float) -> None:
+    def used(self, node: TreeNode, outlook: ReuseOutlook) -> None:
         """A request has used the node and its ancestors, whether or not this tier has them."""
-        self._now_s, self._keep_s = now_s, keep_s
         for each in node.upwards():
             usage = self._usages[each]
-            if not usage.uses:
-                usage.kept_until_s = -math.inf  # the guess may have been too high
-                self.rerank(each)
             usage.uses += 1
-            usage.keep_s = keep_s
-            self._renew(usage)
+            usage.used_tick, usage.outlook = next(self._ticks), outlook
+            self.rerank(each)
 
     def rerank(self, node: TreeNode) -> None:
         if node in self._entries:
@@ -129,12 +131,29 @@ class Evictor:
 
     def next_to_evict(self, pages: int, claim: HostClaim | None = None) -> tuple[TreeNode, int]:
         """As `PoolShares.next_to_evict`."""
-        for node in self._changed:
-            if node not in self._evictable_children:
-                self._push(node)
-                self.shares.rerank(node.tenant)
-        self._changed.clear()
+        self._push_changed()
         return self.shares.next_to_evict(pages, claim)
+
+    def preview(self, most_leaves: int) -> Iterator[tuple[list[TreeNode], ReuseOutlook]]:
+        """The next leaves to go, of the tenant that is next to lose one. Nothing is evicted.
+
+        Each comes first in a list of the nodes that would follow it, with their forecast.
+        """
+        if not self._entries:
+            return
+        tenant = self.next_to_evict(1)[0].tenant
+        entries: list[tuple[_Rank, int, TreeNode]] = []
+        while len(entries) < most_leaves and self._first(tenant):
+            entries.append(heapq.heappop(self._heaps[tenant]))
+        for entry in entries:
+            heapq.heappush(self._heaps[tenant], entry)
+        for _, _, leaf in entries:
+            outlook, nodes = self._usages[leaf].outlook, [leaf]
+            while (node := nodes[-1].parent) in self._entries and self._evictable_children[
+                node
+            ] == 1:
+                nodes.append(node)
+            yield nodes, outlook
 
     def check(self, nodes: set[TreeNode], evictable: set[TreeNode]) -> None:
         assert self._usages.keys() <= nodes
@@ -150,12 +169,26 @@ class Evictor:
         for node in evictable - self._evictable_children.keys() - self._changed.keys():
             assert ranks[node.tenant, node] <= self._rank(node)
 
-    def _renew(self, usage: _NodeUsage) -> None:
-        usage.used_tick = next(self._ticks)
-        usage.kept_until_s = max(usage.kept_until_s, self._now_s + usage.keep_s)
+    def _push_changed(self) -> None:
+        while self._expiries and self._expiries[0][0] <= self.shares.now_s:
+            _, entry, node = heapq.heappop(self._expiries)
+            if self._entries.get(node) == entry:
+                self._changed[node] = None
+        for node in self._changed:
+            if node not in self._evictable_children:
+                self._push(node)
+                self.shares.rerank(node.tenant)
+        self._changed.clear()
 
     def _rank(self, node: TreeNode) -> _Rank:
         return self._urgency(node), self._policy_key(self._usages[node])
+
+    def _unweighted_rank(self, node: TreeNode) -> _Rank:
+        """Between tenants, where a client's hint must win no room."""
+        if not self._by_worth:
+            return self._rank(node)
+        usage = self._usages[node]
+        return self._urgency(node), (usage.worth.hits_per_s, usage.used_tick)
 
     def _first(self, tenant: CacheTenant) -> TreeNode | None:
         heap = self._heaps[tenant]
@@ -175,4 +208,11 @@ class Evictor:
             heap[:] = [item for item in heap if self._entries.get(item[2]) == item[1]]
             heapq.heapify(heap)
         self._entries[node] = entry = next(self._ticks)
+        if self._by_worth:
+            usage, expiries = self._usages[node], self._expiries
+            usage.worth = usage.outlook.worth(node, self.shares.now_s)
+            if len(expiries) > 2 * len(self._entries):
+                expiries[:] = [item for item in expiries if self._entries.get(item[2]) == item[1]]
+                heapq.heapify(expiries)
+            heapq.heappush(expiries, (usage.worth.until_s, entry, node))
         heapq.heappush(heap, (self._rank(node), entry, node))

@@ -15,7 +15,10 @@ from kvstore.radix.allocation import KVAllocation
 from kvstore.radix.eviction import Evictor
 from kvstore.radix.node import HOST, IDLE, TreeNode
 from kvstore.radix.tenants import CacheTenant
+from wire.forecast import EvictionRun
 from wire.settings import EvictionPolicy
+
+_PREVIEWED_LEAVES = 16
 
 
 class FullAttentionTier(ABC):
@@ -41,6 +44,18 @@ class FullAttentionTier(ABC):
 
     def pages(self, node: TreeNode) -> Sequence[int]:
         return self._pages.get(node, ())
+
+    def next_evictions(self, page_size: int) -> list[EvictionRun]:
+        """What making room would take, in order: the free pages, and then some cached ones."""
+        shares = self.shares
+        free_pages = shares.total_pages - (self.allocator.total_pages - self.allocator.free_pages)
+        runs = [EvictionRun(max(free_pages, 0) * page_size)]
+        for nodes, outlook in self.evictor.preview(_PREVIEWED_LEAVES):
+            tokens = sum(len(self._pages[node]) for node in nodes) * page_size
+            worth = outlook.worth(nodes[0], shares.now_s).hits_per_s
+            age_s = 0.0 if nodes[0].urgency > IDLE else shares.now_s - outlook.since_s
+            runs.append(EvictionRun(tokens, worth, age_s))
+        return runs
 
     def free(self, tenant: CacheTenant, pages: Sequence[int]) -> None:
         self.allocator.free(pages)

@@ -16,9 +16,11 @@ from kvstore.radix.full_attention import FullAttentionComponent, HostTier
 from kvstore.radix.hybrid import HybridComponent
 from kvstore.radix.hybrid_pool import HybridPage, HybridSlot
 from kvstore.radix.node import DEVICE, HOST, TreeNode
+from kvstore.radix.reuse import ReuseOutlook
 from kvstore.radix.shares import HostClaim, PoolShares
 from kvstore.radix.structure import TreeStructure
 from kvstore.radix.tenants import CacheTenant, CacheTenants
+from wire.forecast import ReuseForecast
 from wire.keys import PageKey
 from wire.resuming import resumable_pages
 from wire.settings import EvictionPolicy
@@ -187,12 +189,21 @@ class RadixTree:
             )
             component.supersede(keys, forks)
 
-    def use(self, allocation: KVAllocation, now_s: float, keep_s: Mapping[str, float]) -> None:
-        """Counts a use of its shared pages, with each tier's prediction if it has one."""
+    def use(self, allocation: KVAllocation, now_s: float, outlook: ReuseOutlook) -> None:
+        """Counts a use of its shared pages, which are worth what `outlook` says from now on."""
         self.set_time(now_s)
         self._own(allocation.last_node.upwards(), allocation.tenant)
+        outlook.since_s, outlook.last_node = now_s, allocation.last_node
         for tier in (self.full_attn, self.host):
-            tier.evictor.used(allocation.last_node, now_s, keep_s.get(tier.name, 0.0))
+            tier.evictor.used(allocation.last_node, outlook)
+
+    def revise(self, outlook: ReuseOutlook, forecast: ReuseForecast, now_s: float) -> None:
+        """Pages that a later request has used keep that one's forecast."""
+        self.set_time(now_s)
+        outlook.forecast, outlook.since_s = forecast, now_s
+        for node in outlook.last_node.upwards() if outlook.last_node else ():
+            for tier in (self.full_attn, self.host):
+                tier.evictor.rerank(node)
 
     def release(self, allocation: KVAllocation) -> None:
         """Frees the private pages. The shared ones stay cached."""

@@ -18,6 +18,7 @@ from router.tenants.tenant import Tenant
 from router.workers.connection import WorkerConnection
 from router.workers.registry import Difference, Listener, WorkerRegistry
 from wire import relay_pb2 as pb
+from wire.forecast import ReuseForecast
 from wire.load import LoadReport
 from wire.reports import KVEvents, MeasuredSpeeds
 from wire.rpc import RpcContext
@@ -32,7 +33,9 @@ class Cluster:
     def __init__(self, settings: Settings, difference: Difference = lambda _: "") -> None:
         listener = Listener(self._attached, self._updated, self._lost)
         self.worker_registry = WorkerRegistry(RpcContext(settings), listener, difference)
-        self.dispatcher = Dispatcher[TokenStream](settings, self._send_submit, self._send_abort)
+        self.dispatcher = Dispatcher[TokenStream](
+            settings, self._send_submit, self._send_abort, self._send_forecast
+        )
         self._policy = self.dispatcher.policy
         self._flusher = StreamFlusher()
         self._limits: RequestLimits | None = None  # kept while no decode worker is ready
@@ -131,7 +134,8 @@ class Cluster:
         """Only the first call counts."""
         if error and stream.id in self.dispatcher.requests:
             stream.fail(error)
-        self.dispatcher.release(stream, time.monotonic(), client_left=client_left)
+        self.dispatcher.release(stream, now_s := time.monotonic(), client_left=client_left)
+        self.dispatcher.conclude(stream, now_s)
         if client_left:
             self._schedule_review()
 
@@ -158,6 +162,9 @@ class Cluster:
 
     def _send_abort(self, worker_id: str, attempt_id: str) -> None:
         self.worker_registry.connections[worker_id].abort(attempt_id)
+
+    def _send_forecast(self, worker_id: str, attempt_id: str, forecast: ReuseForecast) -> None:
+        self.worker_registry.connections[worker_id].revise(attempt_id, forecast)
 
     # ---- Workers
 
@@ -195,7 +202,7 @@ class Cluster:
         now_s = time.monotonic()
         if update.HasField("load"):
             load = LoadReport.from_message(update.load)
-            self.dispatcher.admission.report(conn.worker_id, load, now_s)
+            self.dispatcher.report(conn.worker_id, load, now_s)
         for output in update.outputs:
             self._deliver(conn.worker_id, output, now_s)
         self._flusher.flush()

@@ -16,7 +16,9 @@ from router.dispatch.pending_queue import PendingQueue
 from router.dispatch.quarantine import Quarantine
 from router.dispatch.request import Attempt, Failure, Progress, RequestT, RoutedRequest
 from router.routing.policy import Route, RoutingPolicy
+from wire.forecast import ReuseForecast
 from wire.keys import PageKey
+from wire.load import LoadReport
 from wire.settings import Role, Settings
 
 
@@ -36,8 +38,9 @@ class Dispatcher(Generic[RequestT]):
         settings: Settings,
         submit: Callable[[RequestT, Attempt], None],
         abort: Callable[[str, str], None],
+        revise: Callable[[str, str, ReuseForecast], None],
     ) -> None:
-        """`submit` sends an attempt to its workers. `abort` takes a worker id and an attempt id."""
+        """`submit` sends an attempt to its workers. The others take a worker and an attempt id."""
         self.policy = RoutingPolicy(settings)
         self.admission = AdmissionController[RequestT](settings)
         self.requests: dict[str, RequestT] = {}
@@ -45,6 +48,8 @@ class Dispatcher(Generic[RequestT]):
         self._restart_wait_s = settings.restart_wait
         self._submit = submit
         self._abort = abort
+        self._revise = revise
+        self._forecaster = self.policy.forecaster
         self._workers: dict[str, _DispatchedWorker] = {}
         self._draining: set[str] = set()
         # One that is paused or set aside has no attempt either, but is not in this queue.
@@ -77,6 +82,10 @@ class Dispatcher(Generic[RequestT]):
     def mark_alive(self, worker_id: str) -> None:
         """Any message shows that the worker is alive."""
         self._quarantine.mark_alive(worker_id)
+
+    def report(self, worker_id: str, load: LoadReport, now_s: float) -> None:
+        self.policy.set_next_evictions(worker_id, load.next_evictions, now_s)
+        self.admission.report(worker_id, load, now_s)
 
     def drain_worker(self, worker_id: str, now_s: float) -> None:
         self._draining.add(worker_id)
@@ -180,6 +189,20 @@ class Dispatcher(Generic[RequestT]):
             self._forget(request, now_s, client_left=client_left)
             self.advance(now_s)
 
+    def conclude(self, request: RequestT, now_s: float) -> None:
+        """Tells a released request's workers what its pages are worth. Only the first call counts.
+
+        It is apart from `release`, because a finish reason is known only once the text is parsed.
+        """
+        turn, attempt = request.seen_turn, request.last_attempt
+        if turn is None or attempt is None or turn.own:
+            return
+        self._forecaster.end(turn, request.output_tokens, request.finish_reason, now_s)
+        forecast = self._forecaster.forecast(turn)
+        for worker_id in (attempt.route.prefill, attempt.route.decode):
+            if worker_id in self._workers:
+                self._revise(worker_id, attempt.id, forecast)
+
     def advance(self, now_s: float) -> None:
         """Places the requests that have no workers, or gives up on them."""
         pool_tokens = self._largest_decode_tokens(self._draining)
@@ -242,13 +265,20 @@ class Dispatcher(Generic[RequestT]):
             if self._largest_decode_tokens(excluded | others):
                 excluded |= others
         keys, tail = request.pages()
-        return _ChosenRoute(self.policy.choose(keys, *_sizes(request), now_s, tail, excluded), keys)
+        route = self.policy.choose(keys, *_sizes(request), now_s, tail, excluded, request.hints)
+        return _ChosenRoute(route, keys)
 
     def _start(self, request: RequestT, choice: _ChosenRoute, now_s: float) -> None:
         route, attempt_id = choice.route, f"{request.id}-{request.attempts}"
         self.policy.open(attempt_id, route, choice.keys, *_sizes(request), now_s)
         worker_ids = list(filter(None, (route.prefill, route.decode)))
-        request.attempt = Attempt(attempt_id, route, request.output_tokens, worker_ids)
+        if request.seen_turn is None:
+            request.seen_turn = self.policy.begin_turn(
+                route, choice.keys, request.tenant.name, request.hints, request.arrived_s
+            )
+        forecast = self._forecaster.forecast(request.seen_turn)
+        request.attempt = Attempt(attempt_id, route, request.output_tokens, worker_ids, forecast)
+        request.last_attempt = request.attempt
         request.attempts += 1
         self._by_attempt[attempt_id] = request
         self._quarantine.placed(request, request.attempt)
@@ -256,7 +286,7 @@ class Dispatcher(Generic[RequestT]):
         self._submit(request, request.attempt)
 
     def _register(self, request: RequestT, now_s: float) -> None:
-        request.arrival = next(self._arrivals)
+        request.arrival, request.arrived_s = next(self._arrivals), now_s
         self.requests[request.id] = request
         self.admission.opened(request, now_s)
 
@@ -267,6 +297,8 @@ class Dispatcher(Generic[RequestT]):
         if not progress.position:
             self.policy.prompt_done(route.decode, attempt.id)
             self.admission.answered(request, now_s)
+            if request.seen_turn and not request.output_tokens:
+                request.seen_turn.first_token_s = now_s
             if route.prefill and not progress.handed_off:  # the decode worker computed the prompt
                 self._recovered(request)
                 if route.prefill in attempt.worker_ids:

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeVar
 
 from router.admission.client import ClientTerms
+from router.routing.forecaster import SeenTurn
 from router.routing.hints import CacheHints
 from router.routing.policy import Route
 from router.tenants.tenant import DEFAULT_TENANT, Tenant
+from wire.forecast import ReuseForecast
 from wire.keys import PageKey
 
 Failure = Literal["no_worker", "kills_workers"]
@@ -22,6 +24,7 @@ class Attempt:
     route: Route
     start_tokens: int  # of output
     worker_ids: list[str]  # the workers that count it as load, and must be told if it ends early
+    forecast: ReuseForecast  # for while it is being answered
     quarantined: bool = False  # see router/dispatch/quarantine.py
 
 
@@ -51,10 +54,13 @@ class RoutedRequest(ABC):
         self.finish_reason: str | None = None
         self.output_tokens = 0
         self.arrival = 0  # its rank among this dispatcher's requests
+        self.arrived_s = 0.0
         self.sibling_route: Route | None = (
             None  # of another choice of its prompt, for its first attempt
         )
         self.attempt: Attempt | None = None
+        self.last_attempt: Attempt | None = None  # which stays when that has ended
+        self.seen_turn: SeenTurn | None = None  # from its first attempt on
         self.attempts = 0
         self.first_route: Route | None = None  # that gave the first token
         self.decode_worker = ""  # that gave the latest

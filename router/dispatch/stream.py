@@ -74,7 +74,7 @@ class TokenStream(RoutedRequest):
         submit.unhurried &= not submit.suspect  # only its tokens can end a quarantine
         submit.max_tokens -= len(self._output_ids)
         submit.prefill_address = prefill_address
-        submit.lineage.CopyFrom(pb.Lineage(**attempt.route.prefix_history._asdict()))
+        submit.forecast.CopyFrom(attempt.forecast.to_message())
         return submit
 
     def deliver(self, output: pb.Output) -> None:

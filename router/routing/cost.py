@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from router.routing.load import WorkerLoad
 from wire.reports import MeasuredSpeeds
 
-# A token that a worker lacks also delays the requests behind it, and evicts one that is cached.
+# A token that a worker lacks also delays the requests behind it, and may be held twice.
 MISS_WEIGHT = 8
 # Small beside a real prefix, yet enough that a chat template's preamble does not outweigh load.
 OPEN_REQUEST_TOKENS = 32
@@ -25,9 +25,11 @@ class CostEstimate:
     pulls_expected: bool  # some of those are to come from a prefill worker
     stored_tokens: int  # that the cluster has seen, and so has probably written to the store
     cold_tokens: int
+    displaced_tokens: float  # later hits that it loses by making room for those that it lacks
     room_tokens: int  # that it needs on a decode worker
     # After the expected ones: it has their full-attention pages, but no window or state.
     unresumable_tokens: int
+    had_conversation: bool  # its client names it, and its last turn went here
 
     @property
     def has_room(self) -> bool:
@@ -42,7 +44,11 @@ class CostEstimate:
         Where even the shortest queue is `queue_depth` deep, a miss delays that many more requests.
         """
         crowd_s = self._crowd_tokens() * self.speeds.compute_token_s
-        return self._compute_s() + crowd_s + queue_depth * self._fill_s()
+        displaced_s = self.displaced_tokens * (
+            self.speeds.store_token_s or self.speeds.compute_token_s
+        )
+        queued_s = queue_depth * (self._fill_s() + displaced_s)
+        return self._compute_s() + crowd_s + MISS_WEIGHT * displaced_s + queued_s
 
     def receive_s(self) -> float:
         """For a decode worker to make room for the prompt and pull it."""
@@ -66,10 +72,12 @@ class CostEstimate:
         return ahead_s + self._load_s() + MISS_WEIGHT * self._fill_s()
 
     def _join_s(self) -> float:
-        return self._room_s() + MISS_WEIGHT * self._crowd_tokens() * self.speeds.transfer_token_s
+        tokens = self._crowd_tokens() + self.displaced_tokens
+        return self._room_s() + MISS_WEIGHT * tokens * self.speeds.transfer_token_s
 
     def _crowd_tokens(self) -> int:
-        return OPEN_REQUEST_TOKENS * len(self.load.requests)
+        # A named conversation's pages may be there before any cache event says so.
+        return OPEN_REQUEST_TOKENS * (len(self.load.requests) - 2 * self.had_conversation)
 
     def _load_s(self) -> float:
         return self.host_tokens * self.speeds.load_token_s

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from wire.forecast import EvictionRun
 from wire.keys import PageKey
 from wire.settings import Role
 
@@ -20,9 +21,12 @@ class WorkerLoad:
     worker_id: str
     role: Role
     pool_tokens: int
+    serial: int  # a worker that comes back under its id has another
     requests: dict[str, RequestLoad] = field(default_factory=dict)
     work_tokens: int = 0
     room_tokens: int = 0
+    next_evictions: Sequence[EvictionRun] = ()
+    reported_s: float = 0.0  # when those last changed
     last_chosen: int = 0  # the serial number of the placement that last chose it
 
     def open(self, request_id: str, request: RequestLoad) -> None:

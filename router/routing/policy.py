@@ -3,19 +3,25 @@
 import math
 from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from itertools import count
 from typing import NamedTuple
 
 from router.routing.cost import USUAL_OUTPUT_TOKENS, CostEstimate
-from router.routing.history import ConversationTracker
+from router.routing.displacement import displaced_tokens
+from router.routing.forecaster import ReuseForecaster, SeenTurn
+from router.routing.hints import CacheHints
+from router.routing.history import PrefixHistory
 from router.routing.load import RequestLoad, WorkerLoad
 from router.routing.pending_prefixes import PendingPrefixes
 from router.routing.prefix_index import PrefixIndex, PrefixMatch
 from router.routing.shared_prefixes import SharedPrefixDetector
 from router.routing.speeds import SpeedEstimator
+from wire.forecast import EvictionRun
 from wire.keys import PageKey
-from wire.prefix_history import PrefixHistory
 from wire.reports import KVEvents, MeasuredSpeeds
 from wire.settings import Role, RoutePolicy, Settings
+
+_NO_HINTS = CacheHints()
 
 
 class Route(NamedTuple):
@@ -29,6 +35,7 @@ class Route(NamedTuple):
     other_role_tokens: int  # that a worker of the other role could resume from
     seen_tokens: int  # that some worker had held at some time
     work_tokens: int = 0  # as in RequestLoad, on the worker that computes the prompt
+    displaced_tokens: float = 0.0  # as in CostEstimate, on that worker
 
     def without_prefill(self) -> "Route":
         """The route that it took if its hand-off failed."""
@@ -46,12 +53,13 @@ class RoutingPolicy:
         self._computing = PendingPrefixes()  # of those, what decode workers compute themselves
         self._speeds = SpeedEstimator()
         self._shared_prefixes = SharedPrefixDetector()
-        self._conversations = ConversationTracker()
+        self.forecaster = ReuseForecaster()
         self._placements = 0
+        self._serials = count()
 
     def add_worker(self, worker_id: str, role: Role, page_size: int, pool_tokens: int) -> None:
         self._page_size = page_size  # workers that differ in it cannot pair
-        self._loads[worker_id] = WorkerLoad(worker_id, role, pool_tokens)
+        self._loads[worker_id] = WorkerLoad(worker_id, role, pool_tokens, next(self._serials))
         self._index.add_worker(worker_id)
         self._speeds.add_worker(worker_id)
 
@@ -77,18 +85,25 @@ class RoutingPolicy:
     def set_speeds(self, worker_id: str, speeds: MeasuredSpeeds) -> None:
         self._speeds.report(worker_id, speeds)
 
+    def set_next_evictions(self, worker_id: str, runs: Sequence[EvictionRun], now_s: float) -> None:
+        load = self._loads[worker_id]
+        if runs != load.next_evictions:
+            load.next_evictions, load.reported_s = runs, now_s
+
     def choose(
         self,
         keys: Sequence[PageKey],
         prompt_tokens: int,
         max_tokens: int,
         now_s: float,
-        tail: Sequence[int],
+        tail: Sequence[int] | None,
         excluded: Collection[str] = (),
+        hints: CacheHints = _NO_HINTS,
     ) -> Route:
         """Picks a route, for `open`. Some decode worker must not be excluded.
 
-        `tail` is the tokens after the last whole page, which tell short questions apart.
+        `tail` is the tokens after the last whole page, which tell short questions apart. With
+        None, this only asks where such a prompt would go, and nothing is learned from it.
         """
         page_size = self._page_size
         # The last token is always computed, for its logits.
@@ -105,15 +120,16 @@ class RoutingPolicy:
             seen_tokens,
             prompt_tokens,
             room_tokens,
+            self.forecaster.last_workers(hints),
             now_s,
         )
         estimates = estimate(resumable)
         by_full_attn = estimates if resumable is full_attn_matches else estimate(full_attn_matches)
         prefix_key = keys[held_pages - 1] if held_pages else None
         # With no key, nothing salts the tail, and it would be compared with other tenants'.
-        common_share = (
-            self._shared_prefixes.note(keys[-1], tuple(tail), prefix_key) if keys else 0.0
-        )
+        common_share = 0.0
+        if keys and tail is not None:
+            common_share = self._shared_prefixes.note(keys[-1], tuple(tail), prefix_key)
         prefill, decode = _choose(
             self._settings,
             [e for e in estimates if e.load.worker_id not in excluded],
@@ -131,13 +147,14 @@ class RoutingPolicy:
         return Route(
             prefill=prefill.load.worker_id if prefill else None,
             decode=decode.load.worker_id,
-            prefix_history=self._conversations.trace_back(keys, now_s),
+            prefix_history=self.forecaster.trace_back(keys, now_s),
             local_tokens=computer.held_tokens,
             peer_tokens=max((e.held_tokens + e.expected_tokens for e in peers), default=0),
             dropped_tokens=dropped_pages * page_size,
             other_role_tokens=max((e.held_tokens for e in others), default=0),
             seen_tokens=seen_tokens,
             work_tokens=computer.work_tokens(),
+            displaced_tokens=computer.displaced_tokens,
         )
 
     def open(
@@ -151,7 +168,6 @@ class RoutingPolicy:
     ) -> None:
         """Opens the request on the workers of the route that `choose` has just given it."""
         self._placements += 1
-        self._conversations.note(keys, now_s)
         room_tokens, alone = _room_tokens(prompt_tokens, max_tokens), route.prefill is None
         for worker_id in filter(None, (route.prefill, route.decode)):
             work_tokens = route.work_tokens if alone or worker_id == route.prefill else 0
@@ -161,6 +177,18 @@ class RoutingPolicy:
             self._pending.add(worker_id, keys)
         if alone:
             self._computing.add(route.decode, keys)
+
+    def begin_turn(
+        self,
+        route: Route,
+        keys: Sequence[PageKey],
+        tenant_name: str,
+        hints: CacheHints,
+        arrived_s: float,
+    ) -> SeenTurn:
+        """Call it for a request's first attempt alone, or a recovery would count as a return."""
+        workers = [self._loads[id_].serial for id_ in (route.prefill, route.decode) if id_]
+        return self.forecaster.begin(keys, tenant_name, hints, workers, arrived_s)
 
     def prompt_done(self, worker_id: str, request_id: str) -> None:
         """Takes the prompt off the worker's queue. The request stays open."""
@@ -185,6 +213,7 @@ class RoutingPolicy:
         seen_tokens: int,
         prompt_tokens: int,
         room_tokens: int,
+        last_workers: Sequence[int],
         now_s: float,
         matches: dict[str, PrefixMatch],
     ) -> list[CostEstimate]:
@@ -193,16 +222,17 @@ class RoutingPolicy:
         computing = self._computing.match(keys)
         # The index does not cover the store. Only this policy writes every page to it.
         in_store_tokens = seen_tokens if self._write_policy == "write-through" else 0
-        estimates = []
+        estimates, usual = [], self.forecaster.usual_reuse()
         for worker_id, (device_pages, held_pages) in matches.items():
             held_tokens = held_pages * page_size
             expected_pages = expected.get(worker_id, 0)
             local_tokens = max(held_tokens, expected_pages * page_size)
             warm_tokens = max(local_tokens, in_store_tokens)
             full_attn_tokens = full_attn_matches[worker_id].held_pages * page_size
+            load, new_tokens = self._loads[worker_id], prompt_tokens - local_tokens
             estimates.append(
                 CostEstimate(
-                    self._loads[worker_id],
+                    load,
                     speeds[worker_id],
                     held_tokens=held_tokens,
                     host_tokens=held_tokens - device_pages * page_size,
@@ -210,7 +240,9 @@ class RoutingPolicy:
                     pulls_expected=expected_pages > max(held_pages, computing.get(worker_id, 0)),
                     stored_tokens=warm_tokens - local_tokens,
                     cold_tokens=prompt_tokens - warm_tokens,
+                    displaced_tokens=displaced_tokens(load, new_tokens, usual, now_s),
                     room_tokens=room_tokens,
+                    had_conversation=load.serial in last_workers,
                     unresumable_tokens=max(full_attn_tokens - local_tokens, 0),
                 )
             )

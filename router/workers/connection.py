@@ -9,6 +9,7 @@ import grpc
 
 from wire import relay_pb2 as pb
 from wire.errors import StartupError
+from wire.forecast import ReuseForecast
 from wire.rpc import ATTACH, RpcContext, cause_of
 from wire.settings import Role
 
@@ -57,6 +58,10 @@ class WorkerConnection:
 
     def abort(self, request_id: str) -> None:
         self._command.abort.append(request_id)
+        self._queued.set()
+
+    def revise(self, request_id: str, forecast: ReuseForecast) -> None:
+        self._command.forecasts[request_id].CopyFrom(forecast.to_message())
         self._queued.set()
 
     def ask_for_snapshot(self) -> None:

@@ -47,7 +47,7 @@ class StandIn:
         self.role = role
         self.script = []
         self.report = {"device_cached_tokens": 0}
-        self.submits, self.aborts = [], []
+        self.submits, self.aborts, self.forecasts = [], [], {}
         self._positions = Counter()
         self._rpc_context = rpc_context
         self.snapshots_asked = 0
@@ -118,6 +118,7 @@ class StandIn:
                     self._answer(submit)
                 self.submits.append(submit)
             self.aborts += command.abort
+            self.forecasts |= command.forecasts
             self.snapshots_asked += command.snapshot
 
     def _answer(self, submit):

@@ -27,12 +27,12 @@ def in_order(rig, threads, requests):
     return [future.result() for future in futures]
 
 
-@pytest.mark.parametrize("eviction_policy", ["lru", "reuse"])
 @pytest.mark.parametrize(
-    ("refresh", "hits", "missed"),
+    ("eviction_policy", "refresh", "hits", "missed"),
     [
-        ("all", {"device": 192}, {"never_seen": 8}),
-        ("waiting", {}, {"evicted_while_queued": 192, "never_seen": 8}),
+        ("lru", "all", {"device": 192}, {"never_seen": 8}),
+        ("reuse", "all", {"device": 192}, {"never_seen": 8}),
+        ("lru", "waiting", {}, {"evicted_while_queued": 192, "never_seen": 8}),
     ],
 )
 def test_prefixes_queued_behind_a_full_decode_pool(

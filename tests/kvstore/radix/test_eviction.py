@@ -9,12 +9,13 @@ from typing import get_args
 
 import pytest
 
-from kvstore.memory.page_ids import FULL
 from kvstore.radix import shares
 from kvstore.radix.full_attention import FullAttentionComponent
 from kvstore.radix.queued_prefixes import QueuedPrefixes
+from kvstore.radix.reuse import ReuseOutlook
 from kvstore.radix.tree import RadixTree
 from tests.kvstore.radix.test_tree import keys_of
+from wire.forecast import AGES_S, ReuseForecast
 from wire.settings import EvictionPolicy
 from wire.tenants import TenantShare
 
@@ -52,21 +53,24 @@ class Model:
     def __init__(self, policy):
         self.policy = policy
         self.pages = set()
-        self.entered, self.used, self.uses, self.kept_until = {}, {}, Counter(), {}
-        self.keep_s, self.now_s = {}, 0  # at a page's last use, and of the last use of any
+        self.entered, self.used, self.uses, self.outlooks = {}, {}, Counter(), {}
+        self.now_s = 0
         self.queue = []  # the keys of each queued request, the next to be admitted first
 
     def rank(self, key):
         position = next((i for i, keys in enumerate(self.queue) if key in keys), math.inf)
+        outlook = self.outlooks[key]
+        span = sum(age_s <= self.now_s - outlook.since_s for age_s in AGES_S[1:])
         policy_keys = {
             "lru": (0, self.used[key]),
             "lfu": (self.uses[key], self.used[key]),
             "fifo": (0, self.entered[key]),
-            "reuse": (self.kept_until[key], self.used[key]),
+            "reuse": (outlook.forecast.own[span], self.used[key]),
         }
         return -position, policy_keys[self.policy]
 
-    def serve(self, keys, now_s, keep_s):
+    def serve(self, keys, now_s, outlook):
+        self.now_s = now_s
         while len(self.pages | set(keys)) > POOL_PAGES:
             leaves = self.pages - {key[:-1] for key in self.pages} - set(keys)
             held = Counter(key[:1] for key in self.pages | set(keys))
@@ -83,19 +87,14 @@ class Model:
         for key in keys:
             if key not in self.pages:
                 self.entered[key] = now_s
-                if self.uses[key]:  # evicted while queued
-                    renewed_s = self.now_s + self.keep_s[key]
-                    self.kept_until[key] = max(self.kept_until[key], renewed_s)
-            self.keep_s[key] = keep_s
+            self.outlooks[key] = outlook
             self.used[key] = now_s
             self.uses[key] += 1
-            self.kept_until[key] = max(self.kept_until.get(key, -math.inf), now_s + keep_s)
         self.pages |= set(keys)
-        self.now_s = now_s
 
     def forget(self):
         for key in self.used.keys() - self.pages - {key for keys in self.queue for key in keys}:
-            del self.used[key], self.uses[key], self.kept_until[key]
+            del self.used[key], self.uses[key], self.outlooks[key]
 
 
 @pytest.mark.parametrize("policy", get_args(EvictionPolicy))
@@ -108,12 +107,15 @@ def test_borrowed_idle_pages_go_by_the_policy_and_then_queued_prefixes_from_the_
     for seed in range(seeds):
         rng, model = random.Random(seed), Model(policy)
         tree = RadixTree(FullAttentionComponent(POOL_PAGES, policy))
-        queued_prefixes, queue = QueuedPrefixes(tree), []
+        queued_prefixes, queue, outlooks = QueuedPrefixes(tree), [], []
         for now_s in range(80):
             name = rng.choice(names)
             text = "".join(rng.choices("abc", [4, 2, 1], k=rng.randint(1, longest_pages)))
             keys = [name.encode() + key for key in keys_of(text)]
             tree.set_time(now_s)
+            forecast = ReuseForecast(rng.choices([0, 0.1, 0.2, 0.3], k=len(AGES_S) - 1))
+            if outlooks and rng.random() < 0.3:
+                tree.revise(rng.choice(outlooks[-5:]), forecast, now_s)
             action = rng.random()
             if action < 0.3 and len(queue) < most_queued:
                 queue.append(queued_prefixes.add(keys))
@@ -126,12 +128,12 @@ def test_borrowed_idle_pages_go_by_the_policy_and_then_queued_prefixes_from_the_
             else:
                 tenant = tree.tenants.update(TenantShare(name, WEIGHTS[name.encode()]))
                 allocation = tree.allocate(keys, tenant)
-                keep_s = rng.choice([-20.125, 0, 10.5, 40.25])
+                outlooks.append(ReuseOutlook(forecast))
                 assert tree.grow(allocation, len(keys))
                 tree.commit(allocation, keys)
-                tree.use(allocation, now_s, {FULL: keep_s})
+                tree.use(allocation, now_s, outlooks[-1])
                 tree.release(allocation)
-                model.serve(keys, now_s, keep_s)
+                model.serve(keys, now_s, outlooks[-1])
             model.queue = [queued_prefix.keys for queued_prefix in queue]
             model.forget()
             tree.check()

@@ -5,6 +5,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from kvstore.memory.page_ids import FULL
 from kvstore.radix.full_attention import FullAttentionComponent
+from kvstore.radix.reuse import ReuseOutlook
 from kvstore.radix.tree import RadixTree
 
 POOL_PAGES = 16
@@ -19,7 +20,7 @@ def cache(tree, text):
     allocation = tree.allocate(keys_of(text))
     assert tree.grow(allocation, len(text))
     tree.commit(allocation, keys_of(text))
-    tree.use(allocation, 0, {})
+    tree.use(allocation, 0, ReuseOutlook())
     tree.release(allocation)
 
 
@@ -87,7 +88,7 @@ class TreeAgainstNaiveModel(RuleBasedStateMachine):
 
     def finish_one(self, index):
         allocation, keys = self.open.pop(index)
-        self.tree.use(allocation, self.clock, {})
+        self.tree.use(allocation, self.clock, ReuseOutlook())
         self.tree.release(allocation)
         self.clock += 1
         self.last_used |= dict.fromkeys(keys[: allocation.shared_pages], self.clock)

@@ -32,11 +32,12 @@ class Rig:
     """A worker's role is told by its first letter."""
 
     def __init__(self, *worker_ids, prefill_pool_tokens=1000):
-        self.aborts = []
+        self.aborts, self.revisions = [], []
         self.dispatcher = Dispatcher(
             Settings("none", page_size=PAGE, restart_wait=60, disaggregation="always"),
             lambda request, attempt: None,
             lambda *abort: self.aborts.append(abort),
+            lambda *revision: self.revisions.append(revision),
         )
         self._pool_tokens = {"prefill": prefill_pool_tokens, "decode": 1000}
         for worker_id in worker_ids:

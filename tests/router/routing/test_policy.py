@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 
 from router.routing import shared_prefixes
 from router.routing.cost import MISS_WEIGHT, OPEN_REQUEST_TOKENS
+from router.routing.history import PrefixHistory
 from router.routing.misses import missed_tokens
 from router.routing.policy import Route, RoutingPolicy
 from router.routing.speeds import RECENT_S, SETTLED_CHANGES
 from tests.router.prompts import keys_of, leading, prompts
-from wire.prefix_history import PrefixHistory
 from wire.reports import KVEvents, MeasuredSpeeds, PotentialHitTokens
 from wire.settings import Settings
 

@@ -2,14 +2,13 @@
 
 import pytest
 
-from router.routing.history import ConversationTracker
+from router.routing.forecaster import ReuseForecaster
 from router.workers import registry
 from tests.observing import wait_until
 from tests.router.rig import CHAIN_SEED, PAGE_SIZE, TEXT
 from wire import relay_pb2 as pb
 from wire.keys import page_keys, root_key
 from wire.metrics import MISS_REASONS
-from wire.prefix_history import PrefixHistory
 from wire.reports import PageLocations
 
 PROMPT = list(range(100))
@@ -85,6 +84,7 @@ def test_every_miss_has_a_reason_in_the_reply_and_the_metrics(make_rig, stream):
     _, last = rig.ask(TEXT, stream, prompt=PROMPT, cache_salt="tenant")
     assert last["kvrelay"]["missed_tokens"] == {
         "prompt_logprobs": 0,
+        "prompt_changed": 0,
         "evicted_while_queued": 1,
         "prefetch_late": 3,
         "no_window_or_state": 5,
@@ -125,22 +125,29 @@ def test_reported_speeds_reach_the_routing_policy(make_rig, monkeypatch):
     assert chosen(rig) == {"decode-1"}
 
 
-def test_both_workers_get_the_priority_and_the_prefix_history(make_rig, path, monkeypatch):
-    monkeypatch.setattr(
-        ConversationTracker, "trace_back", lambda *_: PrefixHistory(3, 5, 0.5, 2, 7)
-    )
-    monkeypatch.setattr(ConversationTracker, "note", lambda *_: None)
+def test_both_workers_get_the_priority(make_rig, path):
     rig = make_rig(schedule_policy="priority")
     rig.create(path, priority=-(2**63))
     for worker in (rig.prefill, rig.decode):
-        submit = worker.next_submit()
-        assert submit.priority == -(2**63)
-        assert submit.lineage == pb.Lineage(
-            turns=3, known_pages=5, idle_s=0.5, shared_pages=2, predecessor_new_pages=7
-        )
+        assert worker.next_submit().priority == -(2**63)
     for priority in (2**63, 1.5, "1", True):
         reply = rig.post(path, priority=priority)
         assert (reply.status_code, reply.json()["error"]["param"]) == (400, "priority")
+
+
+def test_both_workers_get_a_forecast_and_another_once_the_answer_has_ended(make_rig, monkeypatch):
+    ends, end = [], ReuseForecaster.end
+    monkeypatch.setattr(ReuseForecaster, "end", lambda *args: (ends.append(args[2:4]), end(*args)))
+    rig = make_rig(disaggregation="always")
+    rig.decode.script = [5, 6, 7]
+    rig.create(TEXT, prompt=PROMPT, max_tokens=3)
+    for worker in (rig.prefill, rig.decode):
+        submit = worker.next_submit()
+        wait_until(lambda: submit.request_id in worker.forecasts)  # noqa: B023
+        revised = worker.forecasts[submit.request_id].own
+        assert len(submit.forecast.own) == len(revised) > 0
+        assert submit.forecast.own != revised
+    assert ends == [(3, "length")]
 
 
 def test_a_priority_needs_the_priority_policy(rig, path):
