@@ -20,7 +20,7 @@ REFUSED: Finish
 HANDED_OFF: Finish
 
 class Command(_message.Message):
-    __slots__ = ("submit", "abort", "flush", "snapshot", "forecasts")
+    __slots__ = ("submit", "abort", "flush", "snapshot", "forecasts", "warm")
     class ForecastsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -33,12 +33,22 @@ class Command(_message.Message):
     FLUSH_FIELD_NUMBER: _ClassVar[int]
     SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     FORECASTS_FIELD_NUMBER: _ClassVar[int]
+    WARM_FIELD_NUMBER: _ClassVar[int]
     submit: _containers.RepeatedCompositeFieldContainer[Submit]
     abort: _containers.RepeatedScalarFieldContainer[str]
     flush: _containers.RepeatedCompositeFieldContainer[Flush]
     snapshot: bool
     forecasts: _containers.MessageMap[str, Forecast]
-    def __init__(self, submit: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., abort: _Optional[_Iterable[str]] = ..., flush: _Optional[_Iterable[_Union[Flush, _Mapping]]] = ..., snapshot: bool = ..., forecasts: _Optional[_Mapping[str, Forecast]] = ...) -> None: ...
+    warm: _containers.RepeatedCompositeFieldContainer[Warm]
+    def __init__(self, submit: _Optional[_Iterable[_Union[Submit, _Mapping]]] = ..., abort: _Optional[_Iterable[str]] = ..., flush: _Optional[_Iterable[_Union[Flush, _Mapping]]] = ..., snapshot: bool = ..., forecasts: _Optional[_Mapping[str, Forecast]] = ..., warm: _Optional[_Iterable[_Union[Warm, _Mapping]]] = ...) -> None: ...
+
+class Warm(_message.Message):
+    __slots__ = ("submit", "loads_only")
+    SUBMIT_FIELD_NUMBER: _ClassVar[int]
+    LOADS_ONLY_FIELD_NUMBER: _ClassVar[int]
+    submit: Submit
+    loads_only: bool
+    def __init__(self, submit: _Optional[_Union[Submit, _Mapping]] = ..., loads_only: bool = ...) -> None: ...
 
 class Flush(_message.Message):
     __slots__ = ("id", "tiers")
@@ -138,20 +148,34 @@ class Sampling(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., top_logprobs: _Optional[int] = ...) -> None: ...
 
 class Update(_message.Message):
-    __slots__ = ("info", "outputs", "stats", "flushed", "cache", "load")
+    __slots__ = ("info", "outputs", "stats", "flushed", "cache", "load", "warmed")
     INFO_FIELD_NUMBER: _ClassVar[int]
     OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     STATS_FIELD_NUMBER: _ClassVar[int]
     FLUSHED_FIELD_NUMBER: _ClassVar[int]
     CACHE_FIELD_NUMBER: _ClassVar[int]
     LOAD_FIELD_NUMBER: _ClassVar[int]
+    WARMED_FIELD_NUMBER: _ClassVar[int]
     info: WorkerInfo
     outputs: _containers.RepeatedCompositeFieldContainer[Output]
     stats: Stats
     flushed: _containers.RepeatedCompositeFieldContainer[Flushed]
     cache: CacheEvents
     load: Load
-    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., flushed: _Optional[_Iterable[_Union[Flushed, _Mapping]]] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ...) -> None: ...
+    warmed: _containers.RepeatedCompositeFieldContainer[Warmed]
+    def __init__(self, info: _Optional[_Union[WorkerInfo, _Mapping]] = ..., outputs: _Optional[_Iterable[_Union[Output, _Mapping]]] = ..., stats: _Optional[_Union[Stats, _Mapping]] = ..., flushed: _Optional[_Iterable[_Union[Flushed, _Mapping]]] = ..., cache: _Optional[_Union[CacheEvents, _Mapping]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., warmed: _Optional[_Iterable[_Union[Warmed, _Mapping]]] = ...) -> None: ...
+
+class Warmed(_message.Message):
+    __slots__ = ("request_id", "start_token", "found_token", "end_token")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    START_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    FOUND_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    END_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    start_token: int
+    found_token: int
+    end_token: int
+    def __init__(self, request_id: _Optional[str] = ..., start_token: _Optional[int] = ..., found_token: _Optional[int] = ..., end_token: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("attention_share", "work_token_s", "decode_step_s", "decode_rows", "least_step_s", "max_requests", "admitted_requests", "free_tokens", "step_s", "started", "other_routers", "row_s", "next_evictions")
@@ -187,10 +211,10 @@ class Load(_message.Message):
     started: _containers.ScalarMap[str, float]
     other_routers: _containers.RepeatedCompositeFieldContainer[TenantBacklog]
     row_s: float
-    next_evictions: _containers.RepeatedCompositeFieldContainer[Evictable]
-    def __init__(self, attention_share: _Optional[float] = ..., work_token_s: _Optional[float] = ..., decode_step_s: _Optional[float] = ..., decode_rows: _Optional[float] = ..., least_step_s: _Optional[float] = ..., max_requests: _Optional[int] = ..., admitted_requests: _Optional[int] = ..., free_tokens: _Optional[int] = ..., step_s: _Optional[float] = ..., started: _Optional[_Mapping[str, float]] = ..., other_routers: _Optional[_Iterable[_Union[TenantBacklog, _Mapping]]] = ..., row_s: _Optional[float] = ..., next_evictions: _Optional[_Iterable[_Union[Evictable, _Mapping]]] = ...) -> None: ...
+    next_evictions: _containers.RepeatedCompositeFieldContainer[NextEviction]
+    def __init__(self, attention_share: _Optional[float] = ..., work_token_s: _Optional[float] = ..., decode_step_s: _Optional[float] = ..., decode_rows: _Optional[float] = ..., least_step_s: _Optional[float] = ..., max_requests: _Optional[int] = ..., admitted_requests: _Optional[int] = ..., free_tokens: _Optional[int] = ..., step_s: _Optional[float] = ..., started: _Optional[_Mapping[str, float]] = ..., other_routers: _Optional[_Iterable[_Union[TenantBacklog, _Mapping]]] = ..., row_s: _Optional[float] = ..., next_evictions: _Optional[_Iterable[_Union[NextEviction, _Mapping]]] = ...) -> None: ...
 
-class Evictable(_message.Message):
+class NextEviction(_message.Message):
     __slots__ = ("tokens", "worth", "age_s")
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     WORTH_FIELD_NUMBER: _ClassVar[int]
@@ -256,7 +280,7 @@ class Flushed(_message.Message):
     def __init__(self, id: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class WorkerInfo(_message.Message):
-    __slots__ = ("chain_seed", "page_size", "pool_tokens", "max_model_len", "vocab_size", "node", "pids", "reach_pages", "model")
+    __slots__ = ("chain_seed", "page_size", "pool_tokens", "max_model_len", "vocab_size", "node", "pids", "reach_pages", "model", "warms", "has_store")
     class ReachPagesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -273,6 +297,8 @@ class WorkerInfo(_message.Message):
     PIDS_FIELD_NUMBER: _ClassVar[int]
     REACH_PAGES_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
+    WARMS_FIELD_NUMBER: _ClassVar[int]
+    HAS_STORE_FIELD_NUMBER: _ClassVar[int]
     chain_seed: bytes
     page_size: int
     pool_tokens: int
@@ -282,7 +308,9 @@ class WorkerInfo(_message.Message):
     pids: _containers.RepeatedScalarFieldContainer[int]
     reach_pages: _containers.ScalarMap[str, int]
     model: ModelCopy
-    def __init__(self, chain_seed: _Optional[bytes] = ..., page_size: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., node: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., reach_pages: _Optional[_Mapping[str, int]] = ..., model: _Optional[_Union[ModelCopy, _Mapping]] = ...) -> None: ...
+    warms: bool
+    has_store: bool
+    def __init__(self, chain_seed: _Optional[bytes] = ..., page_size: _Optional[int] = ..., pool_tokens: _Optional[int] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., node: _Optional[str] = ..., pids: _Optional[_Iterable[int]] = ..., reach_pages: _Optional[_Mapping[str, int]] = ..., model: _Optional[_Union[ModelCopy, _Mapping]] = ..., warms: bool = ..., has_store: bool = ...) -> None: ...
 
 class ModelCopy(_message.Message):
     __slots__ = ("folder", "commit", "config", "tokenizer", "weights")

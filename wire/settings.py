@@ -185,6 +185,9 @@ class Settings:
         "or beyond twice the shortest prefill queue.",
         ge=1,
     )
+    warm_next_turn: bool = _setting(
+        True, "Compute or load the start of a chat's next prompt while its worker is idle."
+    )
     max_queued_requests: int = _setting(
         1024, "Most requests on a router that await their first token. Past it, 429.", ge=1
     )

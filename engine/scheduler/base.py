@@ -56,6 +56,7 @@ class Scheduler(ABC):
         self.queues: dict[str, dict[str, Request]] = {name: {} for name in self.QUEUES}
         first_admitted = self.QUEUES.index(self.ADMITTING_QUEUE) + 1
         self._admitted_queues = [self.queues[name] for name in self.QUEUES[first_admitted:]]
+        self.warming: Request | None = None  # while there is one, it is alone in the queues
         self.retractions = 0
         self.now_s = 0.0  # the worker sets it before it reports anything
         self.max_running_requests = max_running_requests
@@ -72,7 +73,11 @@ class Scheduler(ABC):
     @property
     def admitted_requests(self) -> int:
         """Those that hold pages."""
-        return sum(map(len, self._admitted_queues))
+        return 0 if self.warming else sum(map(len, self._admitted_queues))
+
+    def queued_requests(self) -> dict[str, int]:
+        """By queue. A warming is not counted."""
+        return {name: 0 if self.warming else len(queue) for name, queue in self.queues.items()}
 
     def add(self, request: Request) -> None:
         """Queues a request, or raises RequestRejected."""
@@ -83,6 +88,13 @@ class Scheduler(ABC):
         self._move(request, self.QUEUES[0])
         self._prefetch(request)
         self._mark_forks(self._computing(), [request])
+
+    def add_warming(self, request: Request, *, loads_only: bool) -> None:
+        """Only into an empty scheduler. Release it before any `add`, or once it lacks one token."""
+        request.warms, request.loads_only = True, loads_only
+        self.add(request)
+        self._move(request, self.ADMITTING_QUEUE)  # no other worker has to make room for it
+        self.warming = request
 
     def plan(self) -> list[ScheduledTokens]:
         """Admits what fits, and returns the next batch. Each entry must then be `record`ed."""
@@ -120,8 +132,12 @@ class Scheduler(ABC):
         if request.queue not in self.FILLING_QUEUES:
             self._drop_allocation(request)
         self._move(request, None)
+        if request is self.warming:
+            self.warming = None
 
     def step_took(self, batch: Sequence[ScheduledTokens], elapsed_s: float) -> None:
+        if batch[0].request.warms:  # its steps are short, and would make prompts seem slow
+            return
         tokens = sum(scheduled.end_token - scheduled.start_token for scheduled in batch)
         if tokens > len(batch):
             self.cache.rates.compute.add(tokens / self.page_size, elapsed_s)
@@ -275,6 +291,10 @@ class Scheduler(ABC):
 
     def _admit(self, request: Request, spare_pages: int = 0) -> bool:
         """Starts computing a request here, if it fits."""
+        if request.loads_only:
+            cached_tokens = request.total_tokens - self._policy_queue.uncached_tokens(request)
+            request.prompt_tokens = cached_tokens + 1
+            del request.keys[cached_tokens // self.page_size :]
         result = self._allocate(request, self._reusable_keys(request), spare_pages, self._run)
         if result is None:
             return False
@@ -291,6 +311,8 @@ class Scheduler(ABC):
         self._move(request, RUNNING)
 
     def _build_batch(self, running: Sequence[Request]) -> list[ScheduledTokens]:
+        if self.warming:
+            return self._batches.build_warming(running)
         small_awaited, self._small_awaited = self._small_awaited, False
         queued_tenants = self._policy_queue.tenant_names
         return self._batches.build(running, queued_tenants, small_awaited=small_awaited)

@@ -16,6 +16,8 @@ _SHORT_STEP_SHARE = 1 / 8
 # Each step has a fixed cost. One short step for this much computing wastes about 1% of a GPU.
 _SHORT_STEP_EVERY_S = 0.5
 _MOST_SAVED_SHORT_STEPS = 4
+# Of a chunk. A request that arrives during a warming waits for no more than such a step.
+_WARMING_STEP_SHARE = 1 / 4
 _LINE_TOKENS_PER_PASSING = 1 / PASSING_SHARE - 1
 
 
@@ -56,6 +58,15 @@ class BatchBuilder:
             ScheduledTokens(request, request.computed_tokens, end, end == request.total_tokens)
             for request in running
             if (end := ends.get(request)) is not None
+        ]
+
+    def build_warming(self, running: Sequence[Request]) -> list[ScheduledTokens]:
+        """It stops before the last token, so it never samples."""
+        most_tokens = math.ceil(_WARMING_STEP_SHARE * self._chunk_tokens)
+        return [
+            ScheduledTokens(request, request.computed_tokens, self._end(request, tokens), False)
+            for request in running
+            if (tokens := min(request.pending_tokens - 1, most_tokens))
         ]
 
     def _share_chunk(

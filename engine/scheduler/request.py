@@ -24,6 +24,9 @@ class Request:
     priority: int = 0
     continues: bool = False  # an answer that began on another worker
     scores: bool = False  # it needs the logits of its whole prompt, and has yet to get them
+    # It only fills the cache, with all but its last token, and yields to every other request.
+    warms: bool = False
+    loads_only: bool = False  # a warming that ends where the lower tiers' pages do
     output_tokens: int = 0  # may count one that a running step has yet to draw
     computed_tokens: int = 0  # whose KV is in its allocation's pages
     allocation: KVAllocation | None = None

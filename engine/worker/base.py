@@ -30,6 +30,7 @@ from engine.worker.flushes import Flushes
 from engine.worker.input_processor import InputProcessor
 from engine.worker.request_state import RequestState, token_message
 from engine.worker.router_streams import RouterStream, RouterStreams
+from engine.worker.warmings import WarmingQueue
 from engine.worker.watchdog import Watchdog
 from kvstore.tiering.ops import Cancel, Op, OpStatus
 from wire import relay_pb2 as pb
@@ -80,11 +81,14 @@ class BaseWorker(ABC, Generic[SchedulerT]):
                 name: c.sizes.reach_pages for name, c in scheduler.cache.tree.hybrid.items()
             },
             model=describe_copy(model.folder, model.weights_digest),
+            warms=True,
+            has_store=settings.store_kind != "none",
         )
         self._routers = RouterStreams(scheduler, self._info, ranks.fallbacks)
         self._grammars = Grammars(model.folder, model.config.vocab_size)
         self._input_processor = InputProcessor(self._info, self._grammars, self.post, self._accept)
         self._flushes = Flushes(self._cache)
+        self._warmings = WarmingQueue(scheduler, self._info)
         self._watchdog = Watchdog(settings.step_timeout)
         self._drain: Drain | None = None
         self._drain_timeout_s = settings.drain_timeout
@@ -185,6 +189,7 @@ class BaseWorker(ABC, Generic[SchedulerT]):
             self._cache.expire(checked_s)
             self._flushes.advance()
             self._compute_masks()
+            self._warmings.advance(is_idle=not (self._req_states or self._input_processor))
             launched = self._launch(plan := self.scheduler.plan(), running)
             idle = launched is None and running is None
             if running is not None:
@@ -234,6 +239,7 @@ class BaseWorker(ABC, Generic[SchedulerT]):
             until_s = self.scheduler.now_s + self._drain_timeout_s
             self._drain = Drain(self._cache, until_s, self._release_all)
             self._routers.draining = True
+            self._warmings.end_all()
 
     def _advance_drain(self) -> bool:
         """Returns whether it is over. Routers move the released requests once their calls end."""
@@ -267,7 +273,8 @@ class BaseWorker(ABC, Generic[SchedulerT]):
             if running is not None:
                 running.wait()  # it may be writing the pages that are to be copied first
             self._start_ops()
-        work = [(self._req_states[scheduled.request.id], scheduled) for scheduled in plan]
+        warming = self._warmings.running
+        work = [(warming or self._req_states[each.request.id], each) for each in plan]
         launched_s = time.monotonic()
         rows = [req_state.row(scheduled) for req_state, scheduled in work]
         wait = self._ranks.launch(rows, fenced=fenced)
@@ -312,7 +319,13 @@ class BaseWorker(ABC, Generic[SchedulerT]):
         for submit in command.submit:
             if submit.request_id not in self._req_states:  # ids are unique, so it would be a repeat
                 self._input_processor.add(submit, router)
+        for warm in command.warm:
+            self._warmings.add(warm, router)
+        # A flush is to leave the tiers empty.
+        if self._drain or any(flush.tiers for flush in command.flush):
+            self._warmings.end_all()
         for request_id in command.abort:
+            self._warmings.end(request_id)
             self._input_processor.abort(request_id)
             if request_id in self._req_states:
                 self._release(self._req_states[request_id])
@@ -325,6 +338,7 @@ class BaseWorker(ABC, Generic[SchedulerT]):
             self._routers.send_snapshot(router)
 
     def _accept(self, req_state: RequestState) -> None:
+        self._warmings.suspend()
         self.scheduler.add(req_state.request)
         self._req_states[req_state.request.id] = req_state
         self._added(req_state)
@@ -333,6 +347,7 @@ class BaseWorker(ABC, Generic[SchedulerT]):
     def _detach(self, router: RouterStream) -> None:
         self._routers.detach(router)
         self._input_processor.abort_all(router)
+        self._warmings.end_all(router)
         for req_state in list(self._req_states.values()):
             if req_state.router is router:
                 self._release(req_state)
@@ -342,7 +357,8 @@ class BaseWorker(ABC, Generic[SchedulerT]):
         self.scheduler.release(req_state.request)
 
     def _needs_time(self) -> bool:
-        return self._cache.needs_time or self._flushes.waiting or self._drain is not None
+        waits = self._flushes.waiting or self._warmings.running or self._drain
+        return self._cache.needs_time or bool(waits)
 
     @abstractmethod
     def _added(self, req_state: RequestState) -> None:

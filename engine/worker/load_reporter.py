@@ -41,14 +41,15 @@ class LoadReporter:
         stepping = {
             request: times.work(start, end)
             for request, start, end, _ in plan
-            if start < request.prompt_tokens
+            if start < request.prompt_tokens and not request.warms
         }
         started = {
             request.id: max(scheduler.work_left(request) - stepping.get(request, 0), 0)
             for request in scheduler.queues[RUNNING].values()
-            if request.computed_tokens < request.prompt_tokens
+            if request.computed_tokens < request.prompt_tokens and not request.warms
         }
         pages = scheduler.cache.tree.page_counts()
+        free_pages = sum(pages) if scheduler.warming else pages.free + pages.cached
         self._preview_evictions()
         self._report = LoadReport(
             attention_share=times.attention_share,
@@ -59,7 +60,7 @@ class LoadReporter:
             row_s=times.row_s,
             max_requests=scheduler.max_running_requests,
             admitted_requests=scheduler.admitted_requests,
-            free_tokens=(pages.free + pages.cached) * scheduler.page_size,
+            free_tokens=free_pages * scheduler.page_size,
             step_s=sum(stepping.values()) * times.work_token_s,
             started=started,
             next_evictions=self.next_evictions,

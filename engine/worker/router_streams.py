@@ -86,6 +86,7 @@ class RouterStream:
     send: Callable[[relay_pb2.Update], None]
     outputs: list[relay_pb2.Output] = field(default_factory=list)  # not yet sent
     flushed: list[relay_pb2.Flushed] = field(default_factory=list)  # likewise
+    warmed: list[relay_pb2.Warmed] = field(default_factory=list)  # likewise
 
     @property
     def has_urgent_output(self) -> bool:
@@ -147,22 +148,24 @@ class RouterStreams:
         self._load_reporter.update(plan, requests, len(self._streams))
         has_news = new_stats is not None or self._load_reporter.next_evictions != sent_evictions
         for router in self._streams:
-            if router.outputs or router.flushed or changes or has_news:
+            if router.outputs or router.flushed or router.warmed or changes or has_news:
                 update = relay_pb2.Update(
                     outputs=router.outputs,
                     cache=changes,
                     stats=new_stats,
                     flushed=router.flushed,
+                    warmed=router.warmed,
                     load=self._load_reporter.report_for(router).to_message(),
                 )
                 router.send(update)
                 router.outputs.clear()
                 router.flushed.clear()
+                router.warmed.clear()
 
     def _stats(self, steps: int, event_collectives: int) -> relay_pb2.Stats:
         tree = self._scheduler.cache.tree
         return relay_pb2.Stats(
-            queued_requests={name: len(queue) for name, queue in self._scheduler.queues.items()},
+            queued_requests=self._scheduler.queued_requests(),
             device=_pages(tree.page_counts()),
             host=_pages(tree.host_page_counts()),
             draining=self.draining,

@@ -24,7 +24,7 @@
 {{/* Who reads which of the `settings`, as deploy/config/scopes.py has it. Workers alone read the rest. */}}
 {{- define "kvrelay.readers" -}}
 router: [disaggregation, route-policy, route-max-imbalance, max-queued-requests, request-timeout,
-  restart-wait, allowed-origins, ttft-target, clamp-max-tokens]
+  restart-wait, allowed-origins, ttft-target, clamp-max-tokens, warm-next-turn]
 prefill: [prefill-cache-tokens]
 decode: [decode-cache-tokens]
 each: [worker-timeout, drain-delay, drain-timeout, log-level]

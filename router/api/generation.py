@@ -21,6 +21,8 @@ from router.dispatch.stream import TokenStream
 from router.http.auth import caller_of
 from router.http.connection import ClientConnection
 from router.metrics.requests import RequestMetrics
+from router.output_parsing.parser import Segment
+from router.warming.warmer import NextTurnWarmer
 from wire import relay_pb2 as pb
 
 
@@ -34,6 +36,7 @@ class GenerationRunner:
         limits: RequestLimits,
         metrics: RequestMetrics,
         tracker: ChangeTracker,
+        warmer: NextTurnWarmer,
     ) -> None:
         self._tenant = caller_of(client.request.scope).tenant
         self._request = request
@@ -44,6 +47,7 @@ class GenerationRunner:
         self._limits = limits
         self._metrics = metrics
         self._tracker = tracker
+        self._warmer = warmer
         self._usage = TokenUsage(request.params.n)
         self._unfinished = len(request.prompts) * request.params.n
         self._tasks = asyncio.TaskGroup()
@@ -89,6 +93,7 @@ class GenerationRunner:
                 is_length_fixed=self._params.ignore_eos and not self._params.stop,
             )
             self._cluster.admit(stream)
+            self._warmer.arrived(prompt)
         return choice
 
     async def _release_on_disconnect(self) -> None:
@@ -116,11 +121,14 @@ class GenerationRunner:
     ) -> None:
         """`scored` is given for a prompt's later choices."""
         stream, is_streamed = choice.stream, self._params.stream
+        chat = self._request.warmed_chat
+        sent: list[Segment] = []  # only for warming
         report = await stream.begun()
         if scored is None:
             scored = report.scored
             if comparison := choice.prompt.comparison:
                 self._tracker.note(comparison)
+            self._warmer.begun(choice.prompt, report, self._limits.page_size)
             if is_streamed and (events := self._serializer.opening_events(self._usage)):
                 await self._client.send_events(events)
             for index in range(choice.index + 1, choice.index + self._params.n):
@@ -136,6 +144,8 @@ class GenerationRunner:
             if is_streamed:
                 event = self._serializer.text_event(delta)
                 await (self._client.send_events(event) if event else self._send(delta))
+                if chat:
+                    sent += delta.segments
                 delta = OutputDelta(choice.index)
             while not stream.has_output:
                 await stream.woken()
@@ -144,6 +154,8 @@ class GenerationRunner:
         # and a client that has its reply must find it counted.
         stream.finish_reason = delta.finish_reason
         self._cluster.release(stream)
+        if chat:
+            self._warmer.answered(chat, choice.prompt, stream, sent + delta.segments)
         self._unfinished -= 1
         if not self._unfinished:
             self._metrics.complete()

@@ -59,7 +59,7 @@ class Prompt(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class TokenizedRequest:
-    """It lasts as long as the reply, so it keeps no input, which may far outweigh its tokens."""
+    """It lasts as long as the reply, so it keeps no input that far outweighs its tokens."""
 
     id: str
     params: GenerationParams
@@ -68,6 +68,7 @@ class TokenizedRequest:
     grammar_param: str | None
     may_call: bool
     stops_at_first_call: bool
+    warmed_chat: Chat | None = None  # if its next turn is to be warmed
 
 
 def tokenize_request(

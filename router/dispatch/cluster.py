@@ -6,7 +6,7 @@ It belongs to the router's event loop.
 import asyncio
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from router.api.errors import ApiError, RefusedError
 from router.api.limits import RequestLimits
@@ -14,11 +14,14 @@ from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.flusher import StreamFlusher
 from router.dispatch.request import Attempt, Progress
 from router.dispatch.stream import TokenStream
+from router.routing.hints import CacheHints
+from router.routing.policy import Route
 from router.tenants.tenant import Tenant
 from router.workers.connection import WorkerConnection
 from router.workers.registry import Difference, Listener, WorkerRegistry
 from wire import relay_pb2 as pb
 from wire.forecast import ReuseForecast
+from wire.keys import PageKey
 from wire.load import LoadReport
 from wire.reports import KVEvents, MeasuredSpeeds
 from wire.rpc import RpcContext
@@ -39,6 +42,7 @@ class Cluster:
         self._policy = self.dispatcher.policy
         self._flusher = StreamFlusher()
         self._limits: RequestLimits | None = None  # kept while no decode worker is ready
+        self.on_cache_dropped: Callable[[], None] = lambda: None  # by a flush, or for good
         self._started = False
         self._leaving = self._stopping = self._closed = False
         self._give_up_timer: asyncio.TimerHandle | None = None
@@ -54,6 +58,7 @@ class Cluster:
     async def close(self) -> None:
         """Fails the open requests and ends every call."""
         self._stopping = self._closed = True
+        self.on_cache_dropped()
         for stream in list(self.dispatcher.requests.values()):
             self.release(stream, _stopping())
         await self.worker_registry.close()
@@ -87,6 +92,8 @@ class Cluster:
     async def flush(self, tiers: Sequence[str]) -> None:
         """In two passes, so that no worker's write lands after another has cleared the store."""
         self.check_ready()
+        if tiers:
+            self.on_cache_dropped()
         try:
             async with asyncio.timeout(FLUSH_TIMEOUT_S):
                 for asked in ([], tiers) if tiers else ([],):
@@ -104,6 +111,17 @@ class Cluster:
 
     def open_requests(self, conn: WorkerConnection) -> int:
         return self._policy.open_requests(conn.worker_id) if conn.ready else 0
+
+    def preview(self, keys: Sequence[PageKey], hints: CacheHints) -> Route | None:
+        """Where a prompt of these pages would go now. It counts as no request."""
+        prompt_tokens = len(keys) * self.limits().page_size + 1
+        ready = [conn for conn in self.worker_registry.connections.values() if conn.ready]
+        excluded = {
+            c.worker_id for c in ready if c.stats.draining or c.info.pool_tokens < prompt_tokens
+        }
+        if all(conn.role != "decode" or conn.worker_id in excluded for conn in ready):
+            return None
+        return self._policy.choose(keys, prompt_tokens, 1, time.monotonic(), None, excluded, hints)
 
     # ---- Requests
 
@@ -199,6 +217,8 @@ class Cluster:
             self._workers_changed()
         for flushed in update.flushed:
             conn.flushed(flushed)
+        for warmed in update.warmed:
+            conn.warmed(warmed)
         now_s = time.monotonic()
         if update.HasField("load"):
             load = LoadReport.from_message(update.load)

@@ -33,6 +33,7 @@ from router.openai.responses.adapter import RESPONSES_ADAPTERS
 from router.openai.tokenize import tokenizing_routes
 from router.tenants.registry import TenantRegistry
 from router.text.tokenizer import Tokenizer
+from router.warming.warmer import NextTurnWarmer
 from wire.settings import Settings
 
 # The routes that generate, by path. Each API adds its own.
@@ -46,9 +47,18 @@ class App:
         self.tenant_registry = TenantRegistry(settings)
         metrics, body_reader = RouterMetrics(settings, cluster, self.tenant_registry), BodyReader()
         defaults, tracker = sampling_defaults(tokenizer.folder), ChangeTracker()
+        warmer = NextTurnWarmer(cluster, tokenizer, metrics.count_warmed)
         self._endpoints = {
             path: Endpoint(
-                adapter, settings, tokenizer, cluster, metrics, body_reader, tracker, defaults
+                adapter,
+                settings,
+                tokenizer,
+                cluster,
+                metrics,
+                body_reader,
+                tracker,
+                warmer,
+                defaults,
             )
             for path, adapter in ADAPTERS.items()
         }

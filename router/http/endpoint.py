@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,8 @@ from router.http.connection import ClientConnection
 from router.metrics.requests import RequestMetrics, RouterMetrics
 from router.text.chat import Chat
 from router.text.tokenizer import Tokenizer
+from router.warming.next_prompt import chat_to_warm
+from router.warming.warmer import NextTurnWarmer
 from wire.settings import Settings
 
 ERROR_SEND_TIMEOUT_S = 5
@@ -39,6 +41,7 @@ class Endpoint:
     router_metrics: RouterMetrics
     body_reader: BodyReader
     tracker: ChangeTracker
+    warmer: NextTurnWarmer
     defaults: Mapping[str, Any]  # for the fields that a request leaves out
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -69,7 +72,7 @@ class Endpoint:
         limits = self.cluster.limits()
         client.serializer = serializer = new_serializer(request, model, self.tokenizer)
         await GenerationRunner(
-            request, serializer, client, self.cluster, limits, metrics, self.tracker
+            request, serializer, client, self.cluster, limits, metrics, self.tracker, self.warmer
         ).run()
 
     def _prepare(
@@ -87,6 +90,9 @@ class Endpoint:
             params=clamped(params), hints=request.hints.with_headers(headers)
         )
         tokenized = tokenize_request(request, caller, self.tokenizer, limits, self.tracker)
+        if self.settings.warm_next_turn:
+            chat = chat_to_warm(request, len(raw), len(tokenized.prompts[0].submit.prompt))
+            tokenized = replace(tokenized, warmed_chat=chat)
         return tokenized, model, new_serializer
 
     async def _fail(

@@ -120,6 +120,9 @@ class RouterMetrics:
         ).set_function(lambda: tenant_registry.reload_failed)
         registry.register(WorkerCollector(cluster, self.refusals))
 
+    def count_warmed(self, outcome: str, tokens: int) -> None:
+        self.warmed_tokens.labels(outcome).inc(tokens)
+
 
 class RequestMetrics:
     """Only its first ending counts: a deadline may pass while a finished reply is being sent."""

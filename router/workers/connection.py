@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 from collections.abc import AsyncIterator, Sequence
+from copy import deepcopy
 
 import grpc
 
@@ -28,6 +29,7 @@ class WorkerConnection:
         self._queued = asyncio.Event()
         self._flush_ids = itertools.count()
         self._flushes: dict[int, asyncio.Queue[str]] = {}  # for the answer to each
+        self._warmings: dict[str, asyncio.Future[pb.Warmed]] = {}  # likewise
         self._channel = rpc_context.open_channel(address)
         self._call = ATTACH.call(self._channel, rpc_context)
         self._writer = asyncio.create_task(self._write())
@@ -83,7 +85,21 @@ class WorkerConnection:
         if flushed.id in self._flushes:
             self._flushes[flushed.id].put_nowait(flushed.error)
 
+    def warm(self, warm: pb.Warm) -> asyncio.Future[pb.Warmed]:
+        """The report is empty if the worker is lost. Do not cancel it, but `abort` the warming."""
+        report = asyncio.get_running_loop().create_future()
+        self._warmings[warm.submit.request_id] = report
+        self._command.warm.append(warm)
+        self._queued.set()
+        return report
+
+    def warmed(self, warmed: pb.Warmed) -> None:
+        if report := self._warmings.pop(warmed.request_id, None):
+            report.set_result(deepcopy(warmed))  # a part of an update keeps all of it in memory
+
     async def close(self) -> None:
+        for warm_id in list(self._warmings):
+            self.warmed(pb.Warmed(request_id=warm_id))
         for reply in self._flushes.values():
             reply.put_nowait("it was lost")
         self._writer.cancel()

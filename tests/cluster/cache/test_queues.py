@@ -112,7 +112,7 @@ def test_misses_that_were_never_seen_evicted_or_elsewhere(make_rig):
         {"evicted": 96, "never_seen": 4},
     ]
     totals = [rig.metric("missed_tokens_total", reason=reason) for reason in MISS_REASONS]
-    assert totals == [108, 96, 0, 96, 0, 0, 0]
+    assert totals == [108, 96, 0, 96, 0, 0, 0, 0]
 
 
 def test_a_router_that_missed_cache_events_gets_them_from_a_snapshot(make_rig, caplog):
