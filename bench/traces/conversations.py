@@ -2,7 +2,7 @@
 
 from itertools import accumulate
 
-from bench.traces.trace import Trace
+from bench.traces.trace import Trace, TraceRow
 
 
 def conversations_of(trace: Trace) -> list[list[int]]:
@@ -10,9 +10,14 @@ def conversations_of(trace: Trace) -> list[list[int]]:
     if trace.block_tokens and not any(row.session_id for row in trace.rows):
         return _by_prefix(trace, trace.block_tokens)
     numbers: dict[tuple[str, str | int], list[int]] = {}
-    for number, row in enumerate(trace.rows):
+    for number, row in _in_turn_order(trace):
         numbers.setdefault((row.tenant, row.session_id or number), []).append(number)
     return list(numbers.values())
+
+
+def _in_turn_order(trace: Trace) -> list[tuple[int, TraceRow]]:
+    """Where coarse timestamps are equal, a later turn is told by its longer prompt."""
+    return sorted(enumerate(trace.rows), key=lambda at: (at[1].timestamp_ms, at[1].input_tokens))
 
 
 def _by_prefix(trace: Trace, block_tokens: int) -> list[list[int]]:
@@ -21,7 +26,7 @@ def _by_prefix(trace: Trace, block_tokens: int) -> list[list[int]]:
     # By the hash of a prompt's whole blocks. None once the conversation has gone on from there,
     # so that a system prompt, which is all that a short request has, joins no others.
     ends: dict[tuple[str, int], list[int] | None] = {}
-    for number, row in enumerate(trace.rows):
+    for number, row in _in_turn_order(trace):
         whole_ids = row.hash_ids[: row.input_tokens // block_tokens]
         hashes = accumulate(whole_ids, lambda before, hash_id: hash((before, hash_id)))
         prefixes = [(row.tenant, prefix) for prefix in hashes]

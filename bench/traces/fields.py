@@ -1,5 +1,6 @@
 """Reads one field of a trace's row. A ValueError says what is wrong with it."""
 
+import math
 import re
 import reprlib
 from datetime import UTC, datetime
@@ -17,8 +18,10 @@ TraceFields = dict[str, Any]
 
 
 def read_name(fields: TraceFields, field: str) -> str:
-    """Anonymised traces number what they name, and a converter from CSV leaves "" for none."""
+    """Anonymised traces number what they name, and a converter leaves "" or NaN for none."""
     written = fields.get(field)
+    if type(written) is float and math.isnan(written):
+        return ""
     if type(written) is float and written.is_integer():
         written = int(written)
     name = "" if written is None else str(written).strip()

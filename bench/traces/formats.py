@@ -45,7 +45,7 @@ class MooncakeFormat(TraceFormat):
     NAME = "Mooncake"
     NEEDED = ("timestamp", "input_length", "output_length", "hash_ids")
     TIMES = "milliseconds"
-    BLOCK_TOKENS = 512
+    BLOCK_TOKENS: ClassVar[int] = 512
 
     def timestamp_ms(self, fields: TraceFields) -> float:
         return read_milliseconds(fields, "timestamp")
@@ -60,7 +60,7 @@ class BailianFormat(TraceFormat):
     NAME = "Qwen-Bailian"
     NEEDED = ("chat_id", "parent_chat_id", *MooncakeFormat.NEEDED)
     TIMES = "seconds"
-    BLOCK_TOKENS = 16
+    BLOCK_TOKENS: ClassVar[int] = 16
 
     def __init__(self) -> None:
         self._parents: dict[str, str] = {}
@@ -141,8 +141,13 @@ def _row_of_blocks(fields: TraceFields, timestamp_ms: float, session_id: str) ->
         _output_tokens(fields, "output_length"),
         read_name(fields, "tenant") or DEFAULT_TENANT.name,
         session_id,
-        _FINISH_REASONS.get(read_name(fields, "finish_reason").lower(), "stop"),
+        _finish_reason(fields.get("finish_reason")),
     )
+
+
+def _finish_reason(written: object) -> str:
+    name = written.get("type") if isinstance(written, dict) else written  # as SGLang logs it
+    return _FINISH_REASONS.get(name.strip().lower(), "stop") if isinstance(name, str) else "stop"
 
 
 def _output_tokens(fields: TraceFields, field: str) -> int:

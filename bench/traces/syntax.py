@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain, islice, product
 from typing import NamedTuple
 
-from bench.traces.fields import TraceFields
+from bench.traces.fields import TraceFields, read_count, read_hash_ids
 from bench.traces.formats import (
     AzureFormat,
     BailianFormat,
@@ -16,6 +16,8 @@ from bench.traces.formats import (
     MooncakeFormat,
     TraceFormat,
 )
+from bench.traces.trace import MAX_INPUT_TOKENS
+from wire.keys import pages_for
 
 _MOST_TITLE_LINES = 20  # above a table's header
 _TABLES: tuple[type[TraceFormat], ...] = (AzureFormat, BurstGptFormat)
@@ -31,8 +33,7 @@ class TraceRecords(NamedTuple):
 def open_records(first: str, lines: Iterator[str]) -> TraceRecords:
     """No line is empty. A ValueError is about the line that was taken last."""
     if first.lstrip().startswith(("{", "[", "```")):
-        is_bailian = {"chat_id", "parent_chat_id"} <= _object((), first).keys()
-        kind: type[TraceFormat] = BailianFormat if is_bailian else MooncakeFormat
+        kind: type[TraceFormat] = BailianFormat if _is_bailian(first) else MooncakeFormat
         return TraceRecords(kind(), map(partial(_object, kind.NEEDED), chain([first], lines)))
     if first.startswith("version https://git-lfs"):
         raise ValueError("it is Git LFS's pointer to a trace, which `git lfs pull` fetches")
@@ -51,6 +52,17 @@ def open_records(first: str, lines: Iterator[str]) -> TraceRecords:
         "no known format up to here; a trace has one JSON object a line, "
         f"or is a CSV file whose header has {columns}"
     )
+
+
+def _is_bailian(line: str) -> bool:
+    """One that was converted to Mooncake's blocks and milliseconds may have kept its chats' ids."""
+    fields = _object(MooncakeFormat.NEEDED, line)
+    if not set(BailianFormat.NEEDED) <= fields.keys():
+        return False
+    tokens = read_count(fields, "input_length", 1, MAX_INPUT_TOKENS)
+    ids = len(read_hash_ids(fields))
+    is_converted = ids == pages_for(tokens, MooncakeFormat.BLOCK_TOKENS)
+    return not is_converted or ids >= tokens // BailianFormat.BLOCK_TOKENS
 
 
 def _object(needed: tuple[str, ...], line: str) -> TraceFields:

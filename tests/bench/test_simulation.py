@@ -167,6 +167,7 @@ def test_a_hit_is_counted_in_its_tier_and_waits_for_its_pages(tier, flags, wait_
     assert hit_tokens(result) == {tier: 160}
     assert result.hit_rate == result.ideal_hit_rate == approx(160 / 483)
     assert missed_tokens(result) == {"never_seen": 323}
+    assert "prompt_changed" not in result.missed_tokens  # a zero would claim that none had
     hit_s = 2 * MESSAGE_S + wait_s + STEP_S + TOKEN_S
     assert result.timeline[-1].ttft_p50_s == approx(hit_s)
 

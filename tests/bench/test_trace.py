@@ -1,5 +1,6 @@
 import gzip
 import json
+import math
 
 import pytest
 
@@ -43,6 +44,7 @@ def turns_of(tmp_path):
         CLEAN.rstrip(),
         "\n".join(reversed(ROWS)),
         CLEAN.replace("1200", "1200.0").replace("{", '{"note": "a\u2028b", '),
+        CLEAN.replace("{", '{"chat_id": 1, "parent_chat_id": -1, '),
         CLEAN.replace("[1,", "[1.0,"),
         CLEAN.replace("[1,", '["1",').replace("1200", '"1200"').replace("3500", '"3500.0"'),
         CLEAN.replace(" ", "\xa0").replace("{", "\ufeff{"),
@@ -56,6 +58,7 @@ def turns_of(tmp_path):
         "no last newline",
         "reversed, with ties",
         "other fields",
+        "converted from Qwen-Bailian",
         "float ids",
         "quoted",
         "odd spaces",
@@ -93,12 +96,15 @@ def test_prompts_have_one_tail_only_if_their_last_blocks_are_equal(turns_of):
 
 def test_a_row_names_its_session_and_how_its_answer_ended(turns_of):
     written = [("a", "tool_calls"), (7, "tool_use"), (None, "max_tokens"), ("", "end_turn")]
+    written += [(math.nan, math.nan), ("a", {"type": "length", "length": 5})]
     rows = [row(n, session_id=s, finish_reason=f) for n, (s, f) in enumerate(written)]
     assert [(turn.session_id, turn.finish_reason) for turn in turns_of("\n".join(rows))] == [
         ("a", "tool_calls"),
         ("7", "tool_calls"),
         ("", "length"),
         ("", "stop"),
+        ("", "stop"),
+        ("a", "length"),
     ]
 
 

@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 from bench.sim.traffic import SimTurn
 from wire.metrics import MISS_REASONS
 
-# Simulated models have full attention alone, and simulated requests no options.
-_NEVER_SIMULATED = ("no_window_or_state", "prompt_logprobs")
+# Simulated models have full attention alone, and simulated requests no options or messages.
+_NEVER_SIMULATED = ("no_window_or_state", "prompt_logprobs", "prompt_changed")
 SIMULATED_MISS_REASONS = tuple(reason for reason in MISS_REASONS if reason not in _NEVER_SIMULATED)
 
 

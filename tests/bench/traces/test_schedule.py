@@ -46,3 +46,12 @@ def test_without_sessions_a_prompt_follows_the_one_that_it_extends():
     prompts = [[0, 1, 2], [0, 3, 4], [0, 1, 5, 6], [0, 1, 7, 8], [0, 1, 5, 9, 10], [0, 3, 11]]
     rows = [TraceRow(time, ids, 10 * len(ids) - 5, 4) for time, ids in enumerate(prompts)]
     assert conversations_of(Trace(rows, 10)) == [[0, 2, 4], [1], [3], [5]]
+
+
+def test_turns_with_one_timestamp_go_from_the_shortest_prompt_whatever_their_ids():
+    for session_id in "a", "":
+        prompts = [0, 1, 9], [0, 1, 8, 7], [0, 1, 8, 6, 5]
+        rows = sorted(
+            TraceRow(0, ids, 10 * len(ids) - 5, 4, session_id=session_id) for ids in prompts
+        )
+        assert conversations_of(Trace(rows, 10)) == [[2, 1, 0]]
