@@ -16,7 +16,7 @@ _SHARED = {
     *("model", "revision", "cluster_secret", "controller_address"),
     *("model_version", "load_format", "device", "dtype", "page_size"),  # for its cohort
     "deterministic",  # for that too
-    *("write_policy", "schedule_policy"),
+    *("write_policy", "schedule_policy", "eviction_policy"),
     *("worker_timeout", "drain_delay", "drain_timeout", "log_format", "log_level"),
 }
 ROUTER = [name for name in FIELDS if name in ROUTER_ONLY | _SHARED]

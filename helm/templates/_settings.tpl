@@ -27,7 +27,7 @@ router: [disaggregation, route-policy, route-max-imbalance, max-queued-requests,
   restart-wait, allowed-origins, ttft-target, clamp-max-tokens, warm-next-turn]
 prefill: [prefill-cache-tokens]
 decode: [decode-cache-tokens]
-each: [worker-timeout, drain-delay, drain-timeout, log-level]
+each: [worker-timeout, drain-delay, drain-timeout, log-level, eviction-policy]
 alike: [device, deterministic, dtype, page-size, load-format, write-policy, schedule-policy]
 {{- end }}
 

@@ -1,8 +1,11 @@
 """Renders what a conversation's next prompt will begin with, once its answer has ended."""
 
+import json
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
+from router.api.errors import ApiError
+from router.api.json_body import json_object
 from router.api.request import GenerationRequest
 from router.output_parsing.parser import Segment
 from router.text.chat import Chat, ChatMessage, ChatToolCall
@@ -11,6 +14,8 @@ from router.text.tokenizer import Tokenizer
 
 # They stand for what is not known yet: a call's id, and the text of the next message.
 _STAND_INS = ("aaaaaaaaa", "777777777")
+_JSON_STYLES = ((",", ":"), (", ", ": "))  # JavaScript's separators, and Python's
+_COMPARED_CALLS = 4
 # A chat is kept while it is answered, so its body must be in proportion to its prompt.
 _MOST_BYTES_PER_TOKEN = 32
 _ALWAYS_KEPT_BYTES = 64 << 10
@@ -35,9 +40,7 @@ def next_prompt_start(
     A template writes history according to what follows it, so a next message is made up: a result
     for each call, or else a user's. Two of those show where the prompt begins to depend on it.
     """
-    answer = _answer_of(segments)
-    if not _returns_reasoning(chat.messages):
-        answer = answer._replace(reasoning="")
+    answer = _as_sent_back(_answer_of(segments), chat.messages)
 
     def prompt(before: Chat, stand_in: str) -> list[int]:
         messages = [*before.messages, *_followed(answer, stand_in)]
@@ -68,10 +71,26 @@ def _answer_of(segments: Iterable[Segment]) -> ChatMessage:
     return ChatMessage("assistant", content, reasoning, tool_calls=made)
 
 
-def _returns_reasoning(messages: Sequence[ChatMessage]) -> bool:
-    """Many chat clients drop it. One that has sent no answer back yet is taken to keep it."""
-    answers = [message for message in messages if message.role == "assistant"]
-    return not answers or any(answer.reasoning for answer in answers)
+def _as_sent_back(answer: ChatMessage, history: Sequence[ChatMessage]) -> ChatMessage:
+    """Many clients drop reasoning or respell arguments, and the history shows which."""
+    earlier = [message for message in history if message.role == "assistant"]
+    if earlier and not any(message.reasoning for message in earlier):
+        answer = answer._replace(reasoning="")
+    sent = [call.arguments for message in earlier for call in message.tool_calls][-_COMPARED_CALLS:]
+    fitting = [style for style in _JSON_STYLES if all(_respelled(a, style) == a for a in sent)]
+    if len(fitting) != 1:
+        return answer
+    calls = [c._replace(arguments=_respelled(c.arguments, fitting[0])) for c in answer.tool_calls]
+    return answer._replace(tool_calls=calls)
+
+
+def _respelled(arguments: str, separators: tuple[str, str]) -> str:
+    try:
+        return json.dumps(
+            json_object(arguments.encode()), ensure_ascii=False, separators=separators
+        )
+    except ApiError:
+        return arguments
 
 
 def _followed(answer: ChatMessage, stand_in: str) -> list[ChatMessage]:

@@ -16,7 +16,7 @@ import psutil
 from router.text.chat import Chat
 from tests.agents.model import WRITERS, save_model
 from tests.cluster.process import Serve
-from tests.observing import wait_until
+from tests.observing import read_series, wait_until
 
 MODEL = "coder"
 API_KEY = "made-up-key"
@@ -76,6 +76,10 @@ class ScriptedCluster:
         process = psutil.Process(pid)
         process.suspend()
         threading.Timer(pause_s, process.resume).start()
+
+    def metric(self, name, **labels):
+        with httpx.Client(base_url=self.url, trust_env=False) as http:
+            return sum(read_series(http, name, **labels))
 
     def ended_requests(self):
         """The router's log record of each, since `follow`."""

@@ -11,6 +11,7 @@ import pytest
 from router.admission.client import KEEPALIVE_INTERVAL_S
 from tests.agents.model import THOUGHT, WRITERS
 from tests.agents.programs import Opencode
+from wire.metrics import WARMING_OUTCOMES
 
 PICTURE = Path(__file__).parents[2] / "docs/dashboard.png"
 PAGE_TOKENS = 16
@@ -56,7 +57,16 @@ def test_each_turn_of_a_task_hits_the_cache(agent, cluster, record_property):
         assert all(line in turn.last_result for line in note.splitlines())
         yield "Done."
 
+    def counters():
+        changed = cluster.metric("missed_tokens_total", reason="prompt_changed")
+        return changed, *(
+            cluster.metric("warmed_tokens_total", outcome=o) for o in WARMING_OUTCOMES
+        )
+
+    before = counters()
     records = finish(agent, cluster, task())
+    # Neither another agent's conversation nor a request for a title counts as a change.
+    assert counters()[0] == before[0]
     assert (agent.work / "note.txt").read_text() == note
     assert agent.cached_tokens == sum(record["cached_tokens"] for record in records)
     assert refusals(cluster) == []
@@ -66,12 +76,15 @@ def test_each_turn_of_a_task_hits_the_cache(agent, cluster, record_property):
 
     hits = [(r["cached_tokens"], last["prompt_tokens"]) for last, r in itertools.pairwise(records)]
     figures = ", ".join(f"{cached}/{prompt} ({cached / prompt:.1%})" for cached, prompt in hits)
+    _, used, wasted = (now - then for now, then in zip(counters(), before, strict=True))
+    figures += f"; warmed tokens: {used:.0f} used, {wasted:.0f} wasted"
     title = f"{type(agent).__name__}, {cluster.template}: cached tokens / previous prompt"
     record_property("agent_figures", f"{title}: {figures}")
     assert all(cached >= 0.95 * prompt for cached, prompt in hits)
     # The instructions alone would nearly reach that share. Only at the user's next message may a
     # template rewrite earlier turns, by dropping their reasoning.
     assert all(prompt - cached <= PAGE_TOKENS for cached, prompt in hits[:2] + hits[3:])
+    assert used
     assert all(record["prefill_worker"] and not record["recoveries"] for record in records)
 
 

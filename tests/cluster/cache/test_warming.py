@@ -195,3 +195,15 @@ def test_a_returning_conversation_is_loaded(make_rig, model, reports, files, mon
     hits = agent.turn()["kvrelay"]["cached_tokens"]
     assert hits == {"device": loading.end_token, "host": 0, "store": 0}
     assert warmed(rig) == [sum(r.end_token - r.start_token for r in reports[:2]), 0]
+
+
+def test_a_flush_or_a_lost_worker_ends_a_waiting_warming(make_rig, model, reports):
+    rig = make_rig(folder=model(), **POOLS)
+    warmings = rig.workers["prefill-0"]._warmings
+    warmings.advance = lambda is_idle: None
+    for count, end in enumerate([lambda: rig.flush("host"), lambda: rig.stop_worker("prefill-0")]):
+        Agent(rig, count).turn()
+        wait_until(lambda: warmings._warmings)
+        end()
+        wait_until(lambda: len(reports) > count)  # noqa: B023
+    assert warmed(rig) == [0, 0]

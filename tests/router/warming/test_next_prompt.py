@@ -51,3 +51,11 @@ def test_a_client_that_has_dropped_reasoning_is_expected_to_again():
     bare = [message._replace(reasoning="") for message in HISTORY]
     assert "Now I know." in tokenizer.beginning(start_of(tokenizer, HISTORY, segments))
     assert "Now I know." not in tokenizer.beginning(start_of(tokenizer, bare, segments))
+
+
+def test_a_client_that_has_respelled_arguments_is_expected_to_again():
+    tokenizer, segments = published("smollm2"), calling(CALLS[0])
+    compact = answer("", call("call_1")._replace(arguments='{"path":"a"}'))
+    history = [*HISTORY[:2], compact, HISTORY[3]]
+    assert '{"path": "second"}' in tokenizer.beginning(start_of(tokenizer, HISTORY, segments))
+    assert '{"path":"second"}' in tokenizer.beginning(start_of(tokenizer, history, segments))
