@@ -4,6 +4,7 @@ Worth is in expected hits for each second that a page is held. Routers learn it,
 by it.
 """
 
+from array import array
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,7 +30,8 @@ class ReuseForecast(NamedTuple):
     @classmethod
     def from_message(cls, message: pb.Forecast) -> "ReuseForecast":
         """A router of an earlier release sends none."""
-        own, shared = (tuple(curve) or DEFAULT_CURVE for curve in (message.own, message.shared))
+        # A worker keeps one for each cached prompt, and arrays are a tenth of the size.
+        own, shared = (array("f", each) or DEFAULT_CURVE for each in (message.own, message.shared))
         return cls(own, shared, message.shared_pages, message.retention_s)
 
 

@@ -19,6 +19,7 @@ from wire.forecast import EvictionRun
 from wire.settings import EvictionPolicy
 
 _PREVIEWED_LEAVES = 16
+_QUEUED_WORTH = 100.0  # hits a second: far above any forecast, since its hit is certain
 
 
 class FullAttentionTier(ABC):
@@ -52,9 +53,11 @@ class FullAttentionTier(ABC):
         runs = [EvictionRun(max(free_pages, 0) * page_size)]
         for nodes, outlook in self.evictor.preview(_PREVIEWED_LEAVES):
             tokens = sum(len(self._pages[node]) for node in nodes) * page_size
-            worth = outlook.worth(nodes[0], shares.now_s).hits_per_s
-            age_s = 0.0 if nodes[0].urgency > IDLE else shares.now_s - outlook.since_s
-            runs.append(EvictionRun(tokens, worth, age_s))
+            if nodes[0].urgency > IDLE:
+                runs.append(EvictionRun(tokens, _QUEUED_WORTH))
+            else:
+                worth = outlook.worth(nodes[0], shares.now_s).hits_per_s
+                runs.append(EvictionRun(tokens, worth, shares.now_s - outlook.since_s))
         return runs
 
     def free(self, tenant: CacheTenant, pages: Sequence[int]) -> None:

@@ -72,6 +72,10 @@ class WorkerBacklog:
         others = sum(load.work for load in self.report.other_routers)
         return others + sum(backlog.work for backlog in self._own.values())
 
+    def has_prompts(self, tenant_name: str) -> bool:
+        own, others = self._own.get(tenant_name), self.report.other_routers
+        return bool(own and own.prompts) or any(o.work for o in others if o.name == tenant_name)
+
     def work_ahead(self, tenant: TenantShare, priority: int, work: float) -> float:
         """Of others, that the worker would do before it has finished a new prompt."""
         own = self._own.get(tenant.name)

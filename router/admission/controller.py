@@ -4,6 +4,8 @@ A request is refused at arrival or never. One whose client is expected to leave 
 is *set aside*: it has no workers, so it takes nobody's turn. It is placed once it would be in time
 after all, or once its client has stayed longer than expected.
 
+One that would thrash the cache is kept off the workers too, in recomputes.py.
+
 Keep-alives stop a read timeout from expiring, so they are withheld wherever the cluster relies on
 a client's leaving.
 """
@@ -18,6 +20,7 @@ from router.admission.deadlines import Deadline
 from router.admission.episode import TenantEpisode
 from router.admission.patience import outlasted_s
 from router.admission.quotas import Quotas
+from router.admission.recomputes import RecomputeQueue, must_wait
 from router.admission.refusal import Refusal
 from router.admission.ticket import Ticket
 from router.admission.waits import Demand, WaitPredictor
@@ -33,6 +36,8 @@ REVIEW_INTERVAL_PER_REQUEST_S = 0.001
 
 # A request keeps its place with less reserve than it takes to get one, or noise would move it.
 _QUEUED_RESERVE_SHARE = 0.5
+# Of its timeout, the most for which a recomputation is held back.
+_HELD_TIMEOUT_SHARE = 0.25
 
 Verdict = Refusal | Literal["place", "set_aside"]
 
@@ -42,6 +47,7 @@ class AdmissionController(Generic[RequestT]):
         self._settings = settings
         self._waits = WaitPredictor()
         self._quotas = Quotas(settings.max_queued_requests)
+        self.recomputes = RecomputeQueue[RequestT]()
         self._tickets: dict[RequestT, Ticket] = {}
         self._unanswered: dict[RequestT, Ticket] = {}  # the oldest first
         self._by_attempt: dict[str, Demand] = {}
@@ -124,6 +130,33 @@ class AdmissionController(Generic[RequestT]):
             ticket.predicted = predicted
         return "place"
 
+    def holds_back(self, request: RequestT, route: Route, now_s: float) -> bool:
+        """Of one that was judged fit to place. If so, it is in `recomputes` until it is placed."""
+        settings, client = self._settings, request.client
+        policies = settings.eviction_policy, settings.route_policy, settings.schedule_policy
+        if policies != ("reuse", "affinity", "fcfs") or client is None or client.prompts > 1:
+            return False
+        is_busy, has_line = self._is_busy(request, route), self.recomputes.has_line(request)
+        if not must_wait(route, request.prompt_tokens, is_busy=is_busy, has_line=has_line):
+            return False
+        deadlines = list(self._episodes[request.tenant.name].deadlines(client, now_s))
+        if not all(deadline.is_timeout for deadline in deadlines):
+            return False  # the operator wants no wait that was not predicted
+        timeout_s = min((deadline.limit_s for deadline in deadlines), default=math.inf)
+        self.recomputes.add(request, now_s + _HELD_TIMEOUT_SHARE * timeout_s, now_s)
+        ticket = self._tickets[request]
+        ticket.demand, ticket.predicted = self._demand(request, route), None
+        return True
+
+    def may_recompute(self, first: RequestT, route: Route, workers: int, now_s: float) -> bool:
+        """Of the first in its line, were it to take `route`. So many `workers` compute prompts."""
+        if not self._is_busy(first, route):
+            return True
+        waits = self._waits.predict(self._demand(first, route), now_s)
+        return not waits or self.recomputes.is_owed_time(
+            first, waits.first.alone_s / workers, now_s
+        )
+
     # ---- A request's life
 
     def opened(self, request: RequestT, now_s: float) -> None:
@@ -181,6 +214,7 @@ class AdmissionController(Generic[RequestT]):
     def closed(self, request: RequestT, now_s: float, *, client_left: bool) -> None:
         """It must have no attempt."""
         ticket, tenant = self._tickets.pop(request), request.tenant
+        self.recomputes.discard(request, now_s)
         self._unanswered.pop(request, None)
         self._quotas.closed(request, tenant)
         refund_tokens = 0 if ticket.is_computed else ticket.charged_tokens
@@ -204,7 +238,7 @@ class AdmissionController(Generic[RequestT]):
 
     @property
     def next_review_s(self) -> float | None:
-        if not (self._has_timeouts and self._episodes):
+        if not (self.recomputes or (self._has_timeouts and self._episodes)):
             return None
         per_request_s = REVIEW_INTERVAL_PER_REQUEST_S * len(self._unanswered)
         return self._reviewed_s + max(REVIEW_INTERVAL_S, per_request_s)
@@ -234,14 +268,19 @@ class AdmissionController(Generic[RequestT]):
                 yield request, False
 
     def set_aside_requests(self) -> Counter[str]:
-        """By the role that they lack."""
-        return Counter(
+        """By the role that they lack. Recomputations that are held back count too."""
+        roles = Counter[str](
             role for episode in self._episodes.values() for role in episode.aside.values()
         )
+        for request in self.recomputes:
+            demand = self._tickets[request].demand
+            roles["decode" if demand and demand.computer == demand.decode else "prefill"] += 1
+        return roles
 
     def check(self) -> None:
         aside = [request for request in self._tickets if self._is_aside(request)]
         assert all(request in self._unanswered and not request.attempt for request in aside)
+        assert all(r in self._unanswered and not r.attempts for r in self.recomputes)
         assert not aside or self.next_review_s is not None
         assert self._by_attempt.keys() == {r.attempt.id for r in self._tickets if r.attempt}
         assert self._by_attempt or self._waits.is_empty
@@ -313,6 +352,9 @@ class AdmissionController(Generic[RequestT]):
             age_s + (waits.first if is_guess else each.wait_of(waits)).alone_s < each.limit_s
             for each in timeouts
         )
+
+    def _is_busy(self, request: RequestT, route: Route) -> bool:
+        return self._waits.is_busy(route.prefill or route.decode, request.tenant.name)
 
     def _has_fixed_timeout(self, request: RequestT) -> bool:
         is_limited = math.isfinite(self._settings.request_timeout)

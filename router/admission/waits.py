@@ -86,6 +86,9 @@ class WaitPredictor:
     def remove(self, demand: Demand) -> None:
         self.add(demand, -1)
 
+    def is_busy(self, worker_id: str, tenant_name: str) -> bool:
+        return self._backlogs[worker_id].has_prompts(tenant_name)
+
     def predict(self, demand: Demand, now_s: float) -> Waits | None:
         """For one that is not added. None if its workers are gone, or no speed is measured yet."""
         computer, decode = self._backlogs.get(demand.computer), self._backlogs.get(demand.decode)

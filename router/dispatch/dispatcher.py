@@ -129,7 +129,7 @@ class Dispatcher(Generic[RequestT]):
         if isinstance(verdict, Refusal):
             self._forget(request, now_s)
             return verdict
-        if verdict == "place":
+        if verdict == "place" and not self.admission.holds_back(request, choice.route, now_s):
             self._start(request, choice, now_s)
         return None
 
@@ -142,6 +142,9 @@ class Dispatcher(Generic[RequestT]):
         """Call it at `admission.next_review_s`, which may change with `admit` and `release`."""
         for request, is_late in self.admission.review(now_s):
             (self.pause if is_late else self.resume)(request, now_s)
+        for request in self.admission.recomputes.overdue(now_s):
+            self.resume(request, now_s)
+        self._place_recomputes(now_s)
 
     def record_progress(self, worker_id: str, progress: Progress, now_s: float) -> RequestT | None:
         """Returns the request if these are its next tokens. `release` it if they are its last."""
@@ -165,6 +168,8 @@ class Dispatcher(Generic[RequestT]):
             self.advance(now_s)
         if len(self._quarantine.by_worker) < quarantined and not (is_next and progress.finished):
             self.advance(now_s)
+        if is_next and not progress.position:
+            self._place_recomputes(now_s)
         return request if is_next else None
 
     def request_on(self, worker_id: str, attempt_id: str) -> RequestT | None:
@@ -180,6 +185,7 @@ class Dispatcher(Generic[RequestT]):
 
     def resume(self, request: RequestT, now_s: float) -> None:
         if request.id in self.requests and request.attempt is None:
+            self.admission.recomputes.discard(request, now_s)
             self._waiting.add(request)
             self.advance(now_s)
 
@@ -255,6 +261,20 @@ class Dispatcher(Generic[RequestT]):
             return False
         self._start(request, choice, now_s)
         return True
+
+    def _place_recomputes(self, now_s: float) -> None:
+        recomputes = self.admission.recomputes
+        for tenant_name in recomputes.tenant_names():
+            while first := recomputes.first(tenant_name):
+                if (choice := self._choose(first, now_s)) is None:
+                    self.resume(first, now_s)
+                    continue
+                role = "prefill" if choice.route.prefill else "decode"
+                workers = sum(worker.role == role for worker in self._workers.values())
+                if not self.admission.may_recompute(first, choice.route, workers, now_s):
+                    break
+                recomputes.discard(first, now_s)
+                self._start(first, choice, now_s)
 
     def _choose(self, request: RequestT, now_s: float) -> _ChosenRoute | None:
         excluded = self._excluded_for(request)

@@ -6,7 +6,9 @@ from router.routing.load import WorkerLoad
 from wire.reports import MeasuredSpeeds
 
 # A token that a worker lacks also delays the requests behind it, and may be held twice.
-MISS_WEIGHT = 8
+MISS_WEIGHT = 16
+# The same for one that is only pulled from a prefill worker.
+PULL_WEIGHT = 8
 # Small beside a real prefix, yet enough that a chat template's preamble does not outweigh load.
 OPEN_REQUEST_TOKENS = 32
 # `max_tokens` is often all that fits, which says little of an answer's length.
@@ -53,7 +55,7 @@ class CostEstimate:
     def receive_s(self) -> float:
         """For a decode worker to make room for the prompt and pull it."""
         tokens = self.stored_tokens + self.cold_tokens
-        return self._join_s() + self._load_s() + MISS_WEIGHT * tokens * self.speeds.transfer_token_s
+        return self._join_s() + self._load_s() + PULL_WEIGHT * tokens * self.speeds.transfer_token_s
 
     def bypass_s(self) -> float:
         """For a decode worker to compute it and not pull it, which stalls its other requests."""
@@ -73,7 +75,7 @@ class CostEstimate:
 
     def _join_s(self) -> float:
         tokens = self._crowd_tokens() + self.displaced_tokens
-        return self._room_s() + MISS_WEIGHT * tokens * self.speeds.transfer_token_s
+        return self._room_s() + PULL_WEIGHT * tokens * self.speeds.transfer_token_s
 
     def _crowd_tokens(self) -> int:
         # A named conversation's pages may be there before any cache event says so.

@@ -38,6 +38,7 @@ class _TurnLevels(NamedTuple):
     tenant: int
     turns: int
     new_pages: int
+    added_pages: int  # the same, but only of a later turn, where they say something else
     last_gap: int
     finish: int = UNKNOWN
     answer_tokens: int = UNKNOWN
@@ -121,7 +122,8 @@ class ReuseForecaster:
         if not history.turns and (named := self._named.get(hints.conversation)):
             turns_level, gap_level = named.levels.turns, _ONLY_NAMED
         new_level = _level(len(keys) - history.known_pages)
-        levels = _TurnLevels(tenant_level, turns_level, new_level, gap_level)
+        added_level = new_level if history.turns else _FIRST
+        levels = _TurnLevels(tenant_level, turns_level, new_level, added_level, gap_level)
         retention_s = hints.retention_s or 0.0
         turn = SeenTurn(levels, history, len(keys), retention_s, workers, shared, sharers)
         self._conversations.note(keys, history, turn, arrived_s)

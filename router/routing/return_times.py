@@ -89,6 +89,8 @@ class ReturnTimes:
         ages_s = np.minimum(ends_s, now_s) - starts_s
         [returned] = np.nonzero((ends_s <= now_s) & (ages_s < AGES_S[-1]))
         spans = np.searchsorted(_STARTS_S[1:], ages_s[returned], side="right")
+        # As in a life table, or gaps that all end as a span begins would make its rate endless.
+        ages_s[returned] = (_STARTS_S + _WIDTHS_S / 2)[spans]
 
         # By absence and span, the returns that the fit so far expects.
         expected = np.clip(ages_s[:, None] - _STARTS_S, 0, _WIDTHS_S) * _DEFAULT_RATES

@@ -7,17 +7,20 @@ from hypothesis import strategies as st
 
 from router.routing import shared_prefixes
 from router.routing.cost import MISS_WEIGHT, OPEN_REQUEST_TOKENS
+from router.routing.hints import CacheHints
 from router.routing.history import PrefixHistory
 from router.routing.misses import missed_tokens
 from router.routing.policy import Route, RoutingPolicy
 from router.routing.speeds import RECENT_S, SETTLED_CHANGES
 from tests.router.prompts import keys_of, leading, prompts
+from wire.forecast import EvictionRun
 from wire.reports import KVEvents, MeasuredSpeeds, PotentialHitTokens
 from wire.settings import Settings
 
 PAGE_SIZE = 64
 PREFILLS = ["p0", "p1", "p2"]
 SYSTEM = [7] * 100
+NO_HINTS = CacheHints()
 
 
 class Workers:
@@ -37,15 +40,16 @@ class Workers:
         events = KVEvents(self._sequences[worker], **{tier: keys_of(pages)})
         assert self.policy.apply(worker, events)
 
-    def open(self, pages, tail=(0,)):
+    def open(self, pages, tail=(0,), hints=NO_HINTS):
         self.request_id = str(next(self._requests))
         tokens = len(pages) * PAGE_SIZE + len(tail)
-        route = self.policy.choose(keys := keys_of(pages), tokens, 1, self.now_s, tail)
+        route = self.policy.choose(keys := keys_of(pages), tokens, 1, self.now_s, tail, (), hints)
         self.policy.open(self.request_id, route, keys, tokens, 1, self.now_s)
+        self.policy.begin_turn(route, keys, "tenant", hints, self.now_s)
         return route
 
-    def serve(self, pages, tail=(0,)):
-        route = self.open(pages, tail)
+    def serve(self, pages, tail=(0,), hints=NO_HINTS):
+        route = self.open(pages, tail, hints)
         for worker in filter(None, (route.prefill, route.decode)):
             self.tell(worker, "device", pages)
             self.policy.release(worker, self.request_id)
@@ -328,3 +332,30 @@ def test_ties_do_not_depend_on_the_order_in_which_workers_connect():
     for worker_id in ("p10", "p2", "p1"):
         workers.policy.add_worker(worker_id, "prefill", PAGE_SIZE, 10**9)
     assert [workers.serve([]).prefill for _ in range(3)] == ["p1", "p2", "p10"]
+
+
+def test_a_named_conversation_stays_on_its_workers_unless_another_has_its_pages():
+    workers, hints = Workers(decode=3), CacheHints(b"name")
+    assert len({workers.serve([n], hints=hints)[:2] for n in range(4)}) == 1
+    assert len({workers.serve([n])[:2] for n in range(10, 13)}) == 3
+    workers.tell("p2", "device", SYSTEM)
+    assert workers.open([*SYSTEM, 1], hints=hints).prefill == "p2"
+
+
+@pytest.mark.parametrize(("new_pages", "prefill"), [(5, "p0"), (900, "p1")])
+def test_a_long_prompt_gives_up_a_short_hit_to_displace_less(new_pages, prefill):
+    workers = Workers(prefill=2)
+    workers.tell("p0", "device", SYSTEM)
+    for worker, worth in (("p0", 1.0), ("p1", 1e-4)):
+        runs = [EvictionRun(0), EvictionRun(10**6, worth, 1.0)]
+        workers.policy.set_next_evictions(worker, runs, 0.0)
+    assert workers.open(SYSTEM + [1] * new_pages).prefill == prefill
+
+
+def test_a_worker_that_has_gone_quiet_does_not_look_dear_for_ever():
+    workers = Workers(prefill=2)
+    workers.policy.set_next_evictions("p0", [EvictionRun(10**6, 1.0, 1.0)], 0.0)
+    for workers.now_s, prefill in ((1.0, "p1"), (1000.0, "p0")):
+        runs = [EvictionRun(10**6, 0.01, workers.now_s)]
+        workers.policy.set_next_evictions("p1", runs, workers.now_s)
+        assert workers.serve([int(workers.now_s)] * 50).prefill == prefill
