@@ -33,11 +33,13 @@ _DEFAULT_TTL = "5m"  # of Anthropic's `cache_control`, and about that of OpenAI'
 class ClientHints(NamedTuple):
     conversation_id: str = ""
     retention_s: float | None = None
+    is_session: bool = False  # and not a `prompt_cache_key`, which may be a whole application's
 
     def with_headers(self, headers: Mapping[str, str]) -> "ClientHints":
         if stated := _first_id(*map(headers.get, _ID_HEADERS)):
             sub_agent = _first_id(headers.get(_SUB_AGENT_HEADER))
-            return self._replace(conversation_id=f"{stated}\n{sub_agent}" if sub_agent else stated)
+            conversation_id = f"{stated}\n{sub_agent}" if sub_agent else stated
+            return self._replace(conversation_id=conversation_id, is_session=True)
         return self
 
     def hashed_id(self, root: PageKey) -> bytes:
@@ -57,18 +59,19 @@ class HintedBody(JsonObject):
     @classmethod
     def _read_hints(cls, data: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
         body = validate(data)
-        body._hints = ClientHints(_conversation_id(data), _retention_s(data))
+        session_id = _session_id(data)
+        conversation_id = _first_id(session_id, data.get("prompt_cache_key"))
+        body._hints = ClientHints(conversation_id, _retention_s(data), bool(session_id))
         return body
 
 
-def _conversation_id(body: Json) -> str:
+def _session_id(body: Json) -> str:
     user_id = _first_id(_member(body.get("metadata"), "user_id"))
     session = _SESSION_IN_USER_ID.search(user_id)
     return _first_id(
         session and session[1],
         _member(body.get("client_metadata"), "thread_id"),
         body.get("session_id"),
-        body.get("prompt_cache_key"),
     )
 
 

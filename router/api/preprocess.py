@@ -134,7 +134,7 @@ def _compared(
     named_id, page_size = prompt.hints.conversation, limits.page_size
     scope = named_id or root_key(limits.chain_seed, prompt.submit.cache_salt)
     outline = PromptOutline(scope, token_ids, prompt.keys, page_size, chat, tokenizer)
-    if (comparison := tracker.compare(outline, named_id)) is None:
+    if (comparison := tracker.compare(outline, named_id, request.hints.is_session)) is None:
         return prompt
     # One id may cover sub-agents, title requests or a whole application, and each gets its own.
     hints = prompt.hints._replace(conversation=named_id and comparison.conversation_id)

@@ -50,12 +50,18 @@ def changed_field(
 
     def has_other_length(field: int) -> bool:
         part, at = (0, field) if field < len(messages) else (1, field - len(messages))
-        return at >= len(previous[part]) or previous[part][at] != lengths[part][at]
+        if at >= len(previous[part]):  # every turn adds messages
+            return field >= len(messages)
+        return previous[part][at] != lengths[part][at]
 
     def has_lost_reasoning(field: int) -> bool:
         return field < len(messages) and bool(messages[field].reasoning) and field not in shown
 
-    field = [*filter(has_other_length, fields), *filter(has_lost_reasoning, fields), *fields][0]
+    # A tool's mark is on its name, and the page may end in what the template writes before that.
+    following = [m.field for m in marks if m.offset >= end and m.field not in fields][:1]
+    next_tool = [field for field in following if field >= len(messages) <= fields[-1]]
+    resized = filter(has_other_length, fields + next_tool)
+    field = [*resized, *filter(has_lost_reasoning, fields), *fields][0]
     if field < len(messages):
         return messages[field].param or f"messages[{field}]"
     return chat.tools[field - len(messages)].param or f"tools[{field - len(messages)}]"

@@ -8,7 +8,7 @@ when the text before them changes, and in a chat they are those that begin and e
 import functools
 from array import array
 from collections.abc import Iterator, Sequence, Set
-from itertools import compress, islice
+from itertools import chain, compress, islice
 from typing import Any, NamedTuple
 
 from router.text.chat import Chat, ChatMessage
@@ -90,7 +90,9 @@ class PromptOutline:
             backwards = islice(reversed(ids), len(ids) - self._end_token, None)
             return compress(ends, map(self._markers.__contains__, backwards))
         near = ends[: MAX_ANCHORS * _ANCHOR_STRIDE]
-        return (end for end in near if not (ids[end - 1] + 5 * ids[end - 2]) % _ANCHOR_STRIDE)
+        pairs = (end for end in near if not hash((ids[end - 1], ids[end - 2])) % _ANCHOR_STRIDE)
+        # A short or repetitive prompt may have no such pair.
+        return chain([first], pairs) if (first := next(pairs, 0)) else iter(near[:1])
 
 
 def _message_chars(message: ChatMessage) -> int:
@@ -117,8 +119,8 @@ def _generation_prompts(tokenizer: Tokenizer) -> list[list[int]]:
 
 @functools.lru_cache(maxsize=2)
 def _message_markers(tokenizer: Tokenizer) -> Set[int]:
-    """The added tokens that the template writes. It may have none."""
+    """The added tokens that the template writes after its start token. It may have none."""
     turns = [{"role": role, "content": "?"} for role in ("user", "assistant", "user")]
     written = tokenizer.tokenize(tokenizer.try_template(turns), _ROOM_TOKENS, False)
-    added = set(tokenizer.added_token_ids.values()).intersection(written)
+    added = set(tokenizer.added_token_ids.values()).intersection(written[1:])
     return added and tokenizer.special_token_ids | added

@@ -5,17 +5,25 @@ prompt belongs to the conversation:
 
 1. one of whose prompts it begins with. Unless that is the latest, the prompt has changed.
 2. whose latest prompt's last pages it has, at any place. So something before them has changed.
-3. that shares the most with it under its id, if it has answers and more messages than that one.
+3. under its id that shares the most with it, if that is more than any two of them would share.
 """
 
 import hashlib
-from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+from router.changes.evidence import (
+    PromptRecord,
+    begins_last_message,
+    common_pages,
+    has_ending,
+    has_equal_turns,
+    has_grown,
+    is_branch,
+)
 from router.changes.outline import Anchor, FieldLengths, PromptOutline
 from wire.keys import KEY_BYTES
 
@@ -26,27 +34,12 @@ MAX_MARKS = 1 << 17
 _MAX_CANDIDATES = 8
 # Most texts without an id continue nothing, so only their last thousand tokens are searched.
 _TEXT_ANCHORS = 64
-_TURN_BYTES = 512
-_LENGTH_BYTES = 4
-# A title request can end as the chat that it is for, but their sizes are far apart.
-_LEAST_SIZE_RATIO = 0.75
-
-
-class _PromptRecord(NamedTuple):
-    keys: bytes  # joined
-    lengths: FieldLengths
-    last: Anchor
-    before_last: Anchor | None  # where its last message begins, if it has an answer before that
-
-    @property
-    def size_bytes(self) -> int:
-        return _TURN_BYTES + len(self.keys) + _LENGTH_BYTES * sum(map(len, self.lengths))
 
 
 @dataclass(eq=False, slots=True)
 class _TrackedConversation:
     id: bytes
-    latest: _PromptRecord | None = None  # None once it is forgotten
+    latest: PromptRecord | None = None  # None once it is forgotten
     turns: int = 0
 
 
@@ -57,12 +50,12 @@ class _MarkedTurn:
     is_fork: bool = False  # it was sent twice, so it may be the start of several conversations
 
     @property
-    def record(self) -> _PromptRecord | None:
+    def record(self) -> PromptRecord | None:
         """Only a conversation's latest turn has one."""
         return self.conversation.latest if self.number == self.conversation.turns else None
 
 
-_Candidate = tuple[_MarkedTurn, _PromptRecord]
+_Candidate = tuple[_MarkedTurn, PromptRecord]
 
 
 class Departure(NamedTuple):
@@ -76,7 +69,7 @@ class PromptComparison(NamedTuple):
     conversation_id: bytes
     departure: Departure | None
     named_id: bytes
-    record: _PromptRecord
+    record: PromptRecord
     previous: _MarkedTurn | None
 
 
@@ -91,13 +84,23 @@ class ChangeTracker:
         self._conversations: OrderedDict[_TrackedConversation, int] = OrderedDict()
         self._marks: OrderedDict[int | bytes, tuple[_MarkedTurn, ...]] = OrderedDict()
 
-    def compare(self, outline: PromptOutline, named_id: bytes) -> PromptComparison | None:
+    def compare(
+        self, outline: PromptOutline, named_id: bytes, is_session: bool
+    ) -> PromptComparison | None:
         """`named_id` is the client's, or empty. None if the prompt is too short to be followed."""
         if (last := next(outline.anchors(), None)) is None:
             return None
-        before_last = outline.before_last_message(last) if outline.has_answer else None
-        record = _PromptRecord(b"".join(outline.keys), outline.lengths, last, before_last)
-        previous, departure = self._previous(outline, record, named_id)
+        start = outline.before_last_message(last) if outline.lengths.messages else None
+        record = PromptRecord(
+            b"".join(outline.keys),
+            outline.lengths,
+            last,
+            start.end_token if start else 0,
+            start if outline.has_answer else None,
+        )
+        previous, departure = self._by_content(outline, record, named_id)
+        if previous is None and named_id:
+            previous, departure = self._by_id(outline, record, named_id, is_session)
         if previous:
             conversation_id = previous.conversation.id
         else:
@@ -114,6 +117,8 @@ class ChangeTracker:
                 self._conversations.move_to_end(previous.conversation)
                 return
             conversation = previous.conversation
+            # One message that has grown may also be another question about the same document.
+            previous.is_fork |= len(latest.lengths.messages) == len(record.lengths.messages) > 0
         else:
             conversation = _TrackedConversation(comparison.conversation_id)
             if previous and departure:
@@ -135,8 +140,8 @@ class ChangeTracker:
         while self._kept_bytes > self._max_kept_bytes:
             self._forget(next(iter(self._conversations)))
 
-    def _previous(
-        self, outline: PromptOutline, record: _PromptRecord, named_id: bytes
+    def _by_content(
+        self, outline: PromptOutline, record: PromptRecord, named_id: bytes
     ) -> tuple[_MarkedTurn | None, Departure | None]:
         is_chat = bool(record.lengths.messages)
         if is_chat and not outline.has_answer:  # it can only be a first turn, or one sent again
@@ -149,19 +154,46 @@ class ChangeTracker:
                 if turn.number == turn.conversation.turns:
                     return turn, None
                 if anchor == record.last:  # the client has gone back to that turn
-                    return None, None
+                    return turn, None
                 if latest := turn.conversation.latest:
-                    rivals = _rivals(record, turn, latest, resembled, outline.page_size)
+                    if named_id and is_branch(record, latest, True, outline.page_size):
+                        return turn, None
+                    rivals = _rivals(
+                        record, turn, latest, resembled, bool(named_id), outline.page_size
+                    )
                     return _closest(rivals, record, outline.page_size)
             for turn in self._marks.get(anchor.local_hash, ()):
                 latest = turn.record
-                if latest and _has_ending(record, anchor, latest, named_id, outline.page_size):
+                if latest and has_ending(record, anchor, latest, named_id, outline.page_size):
                     resembled.append((turn, latest))
             resembled += _with_fewer_messages(self._marks.get(~anchor.prefix_hash, ()), record)
-        if not resembled and named_id and outline.has_answer:
-            named = self._latest(named_id)
-            resembled = _with_fewer_messages(named if len(named) <= _MAX_CANDIDATES else (), record)
         return _closest(resembled, record, outline.page_size)
+
+    def _by_id(
+        self, outline: PromptOutline, new: PromptRecord, named_id: bytes, is_session: bool
+    ) -> tuple[_MarkedTurn | None, Departure | None]:
+        named = [(turn, old) for turn in self._marks.get(named_id, ()) if (old := turn.record)]
+        for turn, old in named:
+            if has_grown(new, old, outline.page_size):
+                return turn, None
+        if new.lengths.messages and not outline.has_answer:  # a sub-agent's first turn, or a title
+            return None, None
+        if is_session:
+            related = [
+                (turn, old)
+                for turn, old in named
+                if (common_pages(new.keys, old.keys) or has_equal_turns(new, old))
+                and not is_branch(new, old, True, outline.page_size)
+            ]
+        else:
+            fewer = _with_fewer_messages((turn for turn, _ in named), new)
+            related = [
+                (turn, old)
+                for turn, old in fewer
+                if has_equal_turns(new, old) or begins_last_message(new, old, outline.page_size)
+            ]
+        is_crowded = len(named) > _MAX_CANDIDATES and not is_session
+        return _closest([] if is_crowded else related, new, outline.page_size)
 
     def _latest(self, mark: int | bytes) -> list[_MarkedTurn]:
         return [turn for turn in self._marks.get(mark, ()) if turn.record]
@@ -178,10 +210,11 @@ class ChangeTracker:
 
 
 def _rivals(
-    new: _PromptRecord,
+    new: PromptRecord,
     begun: _MarkedTurn,
-    latest: _PromptRecord,
+    latest: PromptRecord,
     resembled: list[_Candidate],
+    is_named: bool,
     page_size: int,
 ) -> list[_Candidate]:
     """What a prompt may be a change of, if it begins with an earlier turn than the latest."""
@@ -194,56 +227,24 @@ def _rivals(
         ]
     # A text's first turn may be no more than the instructions that many others begin with.
     is_turn = bool(new.lengths.messages) or begun.number > 1
-    if not is_turn or _replaces_last_message(new, latest, page_size):
+    if not is_turn or is_branch(new, latest, is_named, page_size):
         return resembled
     return [*resembled, (_MarkedTurn(begun.conversation, begun.conversation.turns), latest)]
 
 
-def _has_ending(
-    new: _PromptRecord, anchor: Anchor, old: _PromptRecord, named_id: bytes, page_size: int
-) -> bool:
-    """Whether `old` ends at `anchor` for being the same conversation, and not just alike."""
-    new_messages, old_messages = new.lengths.messages, old.lengths.messages
-    if anchor != new.last:
-        if not old_messages:
-            return not new_messages and len(new.keys) > len(old.keys)
-        return old_messages[-1] in new_messages[:-1]
-    sizes = sorted((len(new.keys), len(old.keys)))
-    if len(new_messages) != len(old_messages) or sizes[0] < _LEAST_SIZE_RATIO * sizes[1]:
-        return False
-    if new.before_last is None:  # without an id, many users may have sent that one message
-        return bool(named_id)
-    return new_messages[-1] == old_messages[-1] and not _replaces_last_message(new, old, page_size)
-
-
-def _replaces_last_message(new: _PromptRecord, old: _PromptRecord, page_size: int) -> bool:
-    """That is another question after the same examples or history, and changes no earlier part."""
-    if not (new.before_last and old.before_last):
-        return False
-    same_pages = _equal_pages(new.keys, old.keys) >= old.before_last.end_token // page_size
-    return same_pages and new.lengths.messages[:-1] == old.lengths.messages[:-1]
-
-
-def _with_fewer_messages(turns: Iterable[_MarkedTurn], new: _PromptRecord) -> list[_Candidate]:
+def _with_fewer_messages(turns: Iterable[_MarkedTurn], new: PromptRecord) -> list[_Candidate]:
     most = len(new.lengths.messages) - 1
     return [(t, old) for t in turns if (old := t.record) and len(old.lengths.messages) <= most]
 
 
 def _closest(
-    candidates: list[_Candidate], new: _PromptRecord, page_size: int
+    candidates: list[_Candidate], new: PromptRecord, page_size: int
 ) -> tuple[_MarkedTurn | None, Departure | None]:
     if not candidates:
         return None, None
-    turn, old = max(candidates, key=lambda pair: _equal_pages(new.keys, pair[1].keys))
-    token, old_pages = _equal_pages(new.keys, old.keys) * page_size, len(old.keys) // KEY_BYTES
+    turn, old = max(candidates, key=lambda pair: common_pages(new.keys, pair[1].keys))
+    token, old_pages = common_pages(new.keys, old.keys) * page_size, len(old.keys) // KEY_BYTES
     # Past either's last whole page, nothing could have hit.
     if token >= min(old.last.end_token, old_pages * page_size, new.last.end_token):
         return turn, None
     return turn, Departure(token, old_pages * page_size, old.lengths)
-
-
-def _equal_pages(ours: bytes, theirs: bytes) -> int:
-    def differs(start: int) -> bool:
-        return ours[start : start + KEY_BYTES] != theirs[start : start + KEY_BYTES]
-
-    return bisect_left(range(0, min(len(ours), len(theirs)), KEY_BYTES), True, key=differs)

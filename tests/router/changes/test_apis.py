@@ -34,17 +34,17 @@ def marked(marker):
 
 @pytest.mark.parametrize("path", [TEXT, CHAT, MESSAGES, RESPONSES])
 def test_every_api_reads_the_hints_and_refuses_none(path):
-    assert hints_of(path) == ("", None)
-    assert hints_of(path, prompt_cache_key="a", prompt_cache_retention="24h") == ("a", 86400)
+    assert hints_of(path) == ("", None, False)
+    assert hints_of(path, prompt_cache_key="a", prompt_cache_retention="24h") == ("a", 86400, False)
     assert hints_of(path, prompt_cache_retention="in_memory").retention_s == 300
     assert hints_of(path, prompt_cache_options={"ttl": "30m"}).retention_s == 1800
     assert hints_of(path, cache_control={"ttl": "999h"}).retention_s == 86400
     assert hints_of(path, client_metadata={"thread_id": "t"}, prompt_cache_key="a")[0] == "t"
     for header in "x-claude-code-session-id", "thread-id", "x-session-affinity":
-        assert hints_of(path, {header: "s"}, prompt_cache_key="a").conversation_id == "s"
+        assert hints_of(path, {header: "s"}, prompt_cache_key="a") == ("s", None, True)
     names = "prompt_cache_key", "prompt_cache_retention", "prompt_cache_options", "cache_control"
     for junk in 5, [], "x" * 2000, {"ttl": [1]}:
-        assert hints_of(path, **dict.fromkeys(names, junk)) == ("", None)
+        assert hints_of(path, **dict.fromkeys(names, junk)) == ("", None, False)
 
 
 def test_claude_codes_session_and_cache_control():

@@ -44,16 +44,16 @@ def edited(messages, at, old=" ", new=" changed "):
 
 
 class Client:
-    def __init__(self, template="qwen3", id_="", tracker=None, secret=None):
-        self.tokenizer, self.id = published(template), id_
+    def __init__(self, template="qwen3", id_="", tracker=None, secret=None, is_session=False):
+        self.tokenizer, self.hints = published(template), ClientHints(id_, None, is_session)
         self.tracker, self.caller = tracker or ChangeTracker(), Caller("log", secret)
 
     def send(self, prompt, tools=()):
         source = TextPrompts([prompt], False, None)
-        if not isinstance(prompt, str):
+        if not isinstance(prompt[0], str | int):
             source = Chat(prompt, tools, "none", None, True, None, None, {})
         params = GenerationParams("prompt", "max_tokens")
-        request = GenerationRequest(None, source, params, ClientHints(self.id))
+        request = GenerationRequest(None, source, params, self.hints)
         [self.prompt] = tokenize_request(
             request, self.caller, self.tokenizer, LIMITS, self.tracker
         ).prompts
@@ -87,6 +87,7 @@ def test_it_names_the_changed_message_and_its_page(template, id_, turns):
 def test_it_names_the_changed_tool(template):
     reworded = tool("tool4", description=words(4, 15) + words("other", 16), parameters=PATH)
     for tools, field in [
+        ([*TOOLS, tool("late", description="Is late", parameters=PATH)], "tools[6]"),
         ([*TOOLS[:4], reworded, TOOLS[5]], "tools[4]"),
         ([*TOOLS[:2], tool("new", description="Is new", parameters=PATH), *TOOLS[2:]], "tools[2]"),
     ]:
@@ -191,3 +192,60 @@ def test_the_oldest_conversations_are_forgotten(bound):
         client.talk(name, 2)
     assert client.send(edited(history("h", 3), 1)) == "messages[1]"
     assert client.send(edited(history("a", 3), 1)) is None
+
+
+@pytest.mark.parametrize("is_session", [False, True])
+def test_an_id_keeps_a_conversation_whose_last_message_is_edited_or_grows(is_session):
+    client = Client(id_="id", is_session=is_session)
+    client.talk("a", 3)
+    hints = client.prompt.hints
+    assert client.send(edited(history("a", 3), 5)) == "messages[5]"
+    assert client.prompt.hints == hints
+    seen = set()
+    for steps in 1, 2, 3:
+        assert client.send([user(" ".join(words(step) for step in range(steps)))]) is None
+        seen.add(client.prompt.hints)
+    assert len(seen - {hints}) == 1
+
+
+@pytest.mark.parametrize("is_session", [False, True])
+def test_only_a_session_makes_another_history_the_same_conversation(is_session):
+    client = Client(id_="id", is_session=is_session)
+    client.talk("a", 3)
+    for other in history("summary", 2), history("longer", 4):
+        assert client.send(other) == ("messages[1]" if is_session else None)
+    assert client.send([system(words("examples")), *history("other", 5)[1:]]) is None
+    client = Client(id_="id", is_session=is_session)
+    assert client.send(words("a") + words("b")) is None
+    assert client.send(words("a") + words("c")) == ("prompt" if is_session else None)
+
+
+@either_way
+def test_chats_that_end_in_the_same_follow_up_are_not_one(id_):
+    client, follow_up = Client(id_=id_), user("Are you sure? Please check your answer again.")
+    for name in "xyz":
+        assert client.send([SYSTEM, user(name * 99), answer(name * 200), follow_up]) is None
+    assert client.send([*history("a", 2)[:-1], follow_up, answer("Yes"), user("Good")]) is None
+
+
+@pytest.mark.parametrize("token_ids", [list(range(100, 400)), [5] * 300])
+def test_regular_token_ids_are_followed(token_ids):
+    client = Client(id_="id", is_session=True)
+    client.send(token_ids)
+    assert client.send([*token_ids[:100], 7, *token_ids[101:], *range(5000, 5100)]) == "prompt"
+    assert client.prompt.change.token == 96
+
+
+def test_a_new_message_is_not_blamed_for_an_edit_of_the_same_length():
+    for padding in range(PAGE_SIZE):
+        client = Client(id_="id", is_session=True)
+        first, second = (system(f"{'x' * (99 + padding)} Today is day {day}.") for day in "12")
+        client.send([first, user("Hi")])
+        assert client.send([second, user("Hi"), answer("Hello"), user("Go")]) == "messages[0]"
+
+
+def test_a_side_request_in_a_session_is_no_change():
+    client = Client(id_="id", is_session=True)
+    for turn in 1, 2, 3:
+        assert client.send(history("a", turn)) is None
+        assert client.send([*history("a", turn + 1)[:-1], user(words("suggest"))]) is None
