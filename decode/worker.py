@@ -67,6 +67,9 @@ class DecodeWorker(BaseWorker[DecodeScheduler]):
         if req_state.prefill_address:
             self.scheduler.expect_handoff(req_state.request)
 
+    def _is_idle(self) -> bool:
+        return not self._last_outputs and super()._is_idle()
+
     def _needs_time(self) -> bool:
         return bool(self._last_outputs) or super()._needs_time()
 

@@ -57,6 +57,7 @@ class Scheduler(ABC):
         first_admitted = self.QUEUES.index(self.ADMITTING_QUEUE) + 1
         self._admitted_queues = [self.queues[name] for name in self.QUEUES[first_admitted:]]
         self.warming: Request | None = None  # while there is one, it is alone in the queues
+        self.released_warmings = 0
         self.retractions = 0
         self.now_s = 0.0  # the worker sets it before it reports anything
         self.max_running_requests = max_running_requests
@@ -134,9 +135,11 @@ class Scheduler(ABC):
         self._move(request, None)
         if request is self.warming:
             self.warming = None
+            self.released_warmings += 1
 
     def step_took(self, batch: Sequence[ScheduledTokens], elapsed_s: float) -> None:
-        if batch[0].request.warms:  # its steps are short, and would make prompts seem slow
+        if batch[0].request.warms:
+            self._batches.warming_took(batch[0], elapsed_s)
             return
         tokens = sum(scheduled.end_token - scheduled.start_token for scheduled in batch)
         if tokens > len(batch):

@@ -8,6 +8,7 @@ from engine.scheduler.request import Request, ScheduledTokens
 from engine.scheduler.shares import FairQueue
 from engine.scheduler.timing import StepTimes
 from kvstore.cache_manager import CacheManager
+from kvstore.tiering.rates import MeasuredRate
 from wire.tenants import PASSING_RATIO, PASSING_SHARE, SHARED_STEP_RATIO
 
 # A small prompt takes up to three steps: the one under way, one while the store is asked, and its
@@ -16,8 +17,10 @@ _SHORT_STEP_SHARE = 1 / 8
 # Each step has a fixed cost. One short step for this much computing wastes about 1% of a GPU.
 _SHORT_STEP_EVERY_S = 0.5
 _MOST_SAVED_SHORT_STEPS = 4
-# Of a chunk. A request that arrives during a warming waits for no more than such a step.
-_WARMING_STEP_SHARE = 1 / 4
+# A request that arrives during a warming waits for its step, so that is short in tokens and time.
+_WARMING_STEP_SHARE = 1 / 4  # of a chunk
+_WARMING_STEP_S = 0.1
+_LEAST_WARMING_TOKENS = 32  # a step of fewer is mostly its fixed cost
 _LINE_TOKENS_PER_PASSING = 1 / PASSING_SHARE - 1
 
 
@@ -31,6 +34,7 @@ class BatchBuilder:
         self._passing_debts: dict[str, float] = {}
         self._short_steps = 0.0
         self._steps = 0
+        self._warming_work = MeasuredRate()  # apart, since short steps would make prompts seem slow
 
     def is_small(self, tokens: int) -> bool:
         return 2 * tokens <= self._chunk_tokens
@@ -38,6 +42,10 @@ class BatchBuilder:
     def prompts_took(self, elapsed_s: float) -> None:
         earned = self._short_steps + elapsed_s / _SHORT_STEP_EVERY_S
         self._short_steps = min(earned, _MOST_SAVED_SHORT_STEPS)
+
+    def warming_took(self, scheduled: ScheduledTokens, elapsed_s: float) -> None:
+        work = self._step_times.work(scheduled.start_token, scheduled.end_token)
+        self._warming_work.add(work, elapsed_s)
 
     def build(
         self, running: Sequence[Request], queued_tenants: Container[str], *, small_awaited: bool
@@ -62,12 +70,20 @@ class BatchBuilder:
 
     def build_warming(self, running: Sequence[Request]) -> list[ScheduledTokens]:
         """It stops before the last token, so it never samples."""
-        most_tokens = math.ceil(_WARMING_STEP_SHARE * self._chunk_tokens)
         return [
             ScheduledTokens(request, request.computed_tokens, self._end(request, tokens), False)
             for request in running
-            if (tokens := min(request.pending_tokens - 1, most_tokens))
+            if (tokens := min(request.pending_tokens - 1, self._warming_tokens(request)))
         ]
+
+    def _warming_tokens(self, request: Request) -> int:
+        """Halved, so that steps still end with pages, where a hybrid model can resume."""
+        tokens, start = math.ceil(_WARMING_STEP_SHARE * self._chunk_tokens), request.computed_tokens
+        most_work = _WARMING_STEP_S / (self._warming_work.page_s or math.inf)
+        work = self._step_times.work
+        while tokens >= 2 * _LEAST_WARMING_TOKENS and work(start, start + tokens) > most_work:
+            tokens //= 2
+        return tokens
 
     def _share_chunk(
         self, prompts: dict[str, list[Request]], queued_tenants: Container[str], is_urgent: bool

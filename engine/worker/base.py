@@ -189,7 +189,7 @@ class BaseWorker(ABC, Generic[SchedulerT]):
             self._cache.expire(checked_s)
             self._flushes.advance()
             self._compute_masks()
-            self._warmings.advance(is_idle=not (self._req_states or self._input_processor))
+            self._warmings.advance(is_idle=self._is_idle())
             launched = self._launch(plan := self.scheduler.plan(), running)
             idle = launched is None and running is None
             if running is not None:
@@ -356,8 +356,11 @@ class BaseWorker(ABC, Generic[SchedulerT]):
         del self._req_states[req_state.request.id]
         self.scheduler.release(req_state.request)
 
+    def _is_idle(self) -> bool:
+        return not (self._req_states or self._input_processor)
+
     def _needs_time(self) -> bool:
-        waits = self._flushes.waiting or self._warmings.running or self._drain
+        waits = self._flushes.waiting or self._warmings or self._drain
         return self._cache.needs_time or bool(waits)
 
     @abstractmethod

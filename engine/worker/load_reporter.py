@@ -31,7 +31,7 @@ class LoadReporter:
         self._report = LoadReport()
         self._loads: dict[tuple[Hashable, str], TenantLoad] = {}  # by router and tenant
         self._counted_s = self._previewed_s = -math.inf
-        self._previewed_state = 0, 0
+        self._previewed_state = 0, 0, 0
 
     def update(
         self, plan: Sequence[ScheduledTokens], requests: Collection[RoutedState], routers: int
@@ -78,7 +78,7 @@ class LoadReporter:
 
     def _preview_evictions(self) -> None:
         scheduler, now_s = self._scheduler, self._scheduler.now_s
-        state = scheduler.admitted_requests, scheduler.cache.revisions
+        state = scheduler.admitted_requests, scheduler.released_warmings, scheduler.cache.revisions
         if state != self._previewed_state or now_s >= self._previewed_s + _PREVIEW_INTERVAL_S:
             self._previewed_state, self._previewed_s = state, now_s
             self.next_evictions = scheduler.cache.next_evictions(scheduler.page_size)

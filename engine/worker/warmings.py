@@ -29,6 +29,9 @@ class WarmingQueue:
         self._info = info
         self._warmings: dict[str, _Warming] = {}
 
+    def __len__(self) -> int:
+        return len(self._warmings)
+
     def add(self, warm: pb.Warm, router: RouterStream) -> None:
         """The router gets one report of it, however it ends."""
         own = pb.Warm()
@@ -70,6 +73,8 @@ class WarmingQueue:
         """Call it before each plan. `is_idle` says that the worker has no real request."""
         if self.running and self.running.request.pending_tokens == 1:
             self.end(self.running.request.id)
+        if not is_idle:  # with a request that is not queued, such as one whose grammar compiles
+            self.suspend()
         while is_idle and self.running is None and self._warmings:
             warm_id, warming = next(iter(self._warmings.items()))
             req_state = RequestState(warming.warm.submit, warming.router, self._info, None)

@@ -7,6 +7,7 @@ decides when it runs (engine/worker/warmings.py). This belongs to the router's e
 import asyncio
 import logging
 import time
+from bisect import bisect_right
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -28,6 +29,7 @@ from router.warming.next_prompt import next_prompt_start
 from router.warming.outcomes import NextTurnHits, WarmingOutcomes
 from router.workers.connection import WorkerConnection
 from wire import relay_pb2 as pb
+from wire.forecast import AGES_S, ReuseForecast
 from wire.keys import PageKey, equal_pages, page_keys, root_key, split_keys
 from wire.metrics import TIERS
 
@@ -146,7 +148,9 @@ class NextTurnWarmer:
             if await self._render(turn) and not await self._ask(turn, loads_only=False):
                 turn.credits.computing.settle_needless()
             for age_s in CHECKED_AGES_S:
-                await asyncio.sleep(turn.answered_s + age_s - time.monotonic())
+                if (wait_s := turn.answered_s + age_s - time.monotonic()) < -age_s:
+                    continue  # its worker was busy until after the next check
+                await asyncio.sleep(wait_s)
                 if self._is_due(turn, age_s) and await self._ask(turn, loads_only=True):
                     return  # if it is evicted again, the device has no room for it
         except ApiError:  # the next turn will be refused too, or the router is stopping
@@ -194,7 +198,8 @@ class NextTurnWarmer:
         self._index[turn.last_key] = turn
         warm = pb.Warm(submit=turn.submit, loads_only=loads_only)
         warm.submit.request_id = warm_id = f"{turn.submit.request_id}-warm-{next(self._serials)}"
-        warm.submit.forecast.CopyFrom(self._forecaster.forecast(turn.seen).to_message())
+        forecast = aged(self._forecaster.forecast(turn.seen), time.monotonic() - turn.answered_s)
+        warm.submit.forecast.CopyFrom(forecast.to_message())
         report = conn.warm(warm)
         report.add_done_callback(lambda done: turn.outcomes.add(done.result(), credit))
         try:
@@ -216,10 +221,10 @@ class NextTurnWarmer:
                 turn.seen, LONGEST_WAIT_S
             )
             pays = gained_tokens > route.displaced_tokens
-        elif lacked_tokens:
-            pays = conn.info.has_store and route.seen_tokens > route.local_tokens
-        else:  # any work beyond the last token is that of a copy from host memory
-            pays = route.work_tokens > 1
+        else:
+            is_stored = conn.info.has_store and route.seen_tokens > route.local_tokens
+            # Any work beyond the lacked tokens and the last is that of a copy from host memory.
+            pays = is_stored or route.work_tokens > lacked_tokens + 1
         return conn if pays and conn.info.warms else None
 
     def _is_due(self, turn: _AwaitedTurn, age_s: float) -> bool:
@@ -247,3 +252,10 @@ class NextTurnWarmer:
                 pending.cancel()
         turn.task = turn.expiry = None
         turn.outcomes.settle(hits)
+
+
+def aged(forecast: ReuseForecast, age_s: float) -> ReuseForecast:
+    """A worker counts ages from a warming's end, though the conversation left `age_s` before."""
+    spans = (bisect_right(AGES_S, age_s + later_s) - 1 for later_s in AGES_S[:-1])
+    own = [forecast.own[span] for span in spans if span < len(forecast.own)]
+    return forecast._replace(own=own, retention_s=max(forecast.retention_s - age_s, 0))

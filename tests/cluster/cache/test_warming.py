@@ -5,10 +5,12 @@ import threading
 
 import pytest
 
+from engine.worker.router_streams import RouterStream
 from router.warming.outcomes import WarmingOutcomes
 from tests.models import random_prompt, save_tiny_model
 from tests.observing import PATIENCE_S, wait_until
 from tests.router.templates import published
+from wire import relay_pb2 as pb
 
 PAGE_TOKENS = 16
 NOW = {"type": "function", "function": {"name": "now"}}
@@ -195,6 +197,43 @@ def test_a_returning_conversation_is_loaded(make_rig, model, reports, files, mon
     hits = agent.turn()["kvrelay"]["cached_tokens"]
     assert hits == {"device": loading.end_token, "host": 0, "store": 0}
     assert warmed(rig) == [sum(r.end_token - r.start_token for r in reports[:2]), 0]
+
+
+def test_what_host_memory_has_is_loaded_though_the_rest_was_not_computed(
+    make_rig, model, reports, monkeypatch
+):
+    monkeypatch.setattr("router.warming.warmer.CHECKED_AGES_S", [n / 20 for n in range(2000)])
+    monkeypatch.setattr("router.warming.warmer._LEAST_DUE_CHANCE", 0)
+    monkeypatch.setattr("router.routing.forecaster.return_chance", lambda *_: 0)
+    rig = make_rig(folder=model(), prefill_cache_tokens=1024, host_cache_tokens=4096)
+    agent = Agent(rig)
+    agent.messages = [{"role": "user", "content": "A long task. " * 40}]
+    agent.turn()
+    rig.flush()
+    rig.complete(random_prompt(1, 1020), 1)
+    wait_until(lambda: reports)
+    [loading] = reports
+    agent.say("Go on")
+    hits = agent.turn()["kvrelay"]["cached_tokens"]
+    assert hits == {"device": loading.found_token, "host": 0, "store": 0}
+    assert loading.found_token == loading.end_token > 500
+
+
+def test_it_waits_until_an_answer_has_been_sent(make_rig, threads, monkeypatch):
+    monkeypatch.setattr("decode.worker.LAST_WRITE_WAIT_S", PATIENCE_S)
+    rig, written = make_rig(), threading.Event()
+    worker, router = rig.workers["decode-0"], RouterStream(lambda update: None)
+    worker.scheduler.cache.has_written = lambda ticket: written.is_set()
+    answer = threads.submit(rig.complete, random_prompt(1, 20), 2)
+    wait_until(lambda: worker._last_outputs)
+    warm = pb.Warm(submit=pb.Submit(request_id="w", prompt=random_prompt(2, 40), max_tokens=1))
+    worker.post(worker._warmings.add, warm, router)
+    for _ in range(3):
+        with rig.paused("decode-0"):
+            assert not (worker.scheduler.warming or router.warmed)
+    written.set()
+    answer.result()
+    wait_until(lambda: router.warmed)
 
 
 def test_a_flush_or_a_lost_worker_ends_a_waiting_warming(make_rig, model, reports):
