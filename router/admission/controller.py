@@ -20,7 +20,7 @@ from router.admission.deadlines import Deadline
 from router.admission.episode import TenantEpisode
 from router.admission.patience import outlasted_s
 from router.admission.quotas import Quotas
-from router.admission.recomputes import RecomputeQueue, must_wait
+from router.admission.recomputes import RecomputeQueue, must_wait, time_share
 from router.admission.refusal import Refusal
 from router.admission.ticket import Ticket
 from router.admission.waits import Demand, WaitPredictor
@@ -148,14 +148,18 @@ class AdmissionController(Generic[RequestT]):
         ticket.demand, ticket.predicted = self._demand(request, route), None
         return True
 
-    def may_recompute(self, first: RequestT, route: Route, workers: int, now_s: float) -> bool:
-        """Of the first in its line, were it to take `route`. So many `workers` compute prompts."""
-        if not self._is_busy(first, route):
+    def may_recompute(
+        self, first: RequestT, route: Route, workers: int, turn_s: float, now_s: float
+    ) -> bool:
+        """Of the first in its line, were it to take `route`.
+
+        So many `workers` compute prompts, and a conversation that hits has a turn every `turn_s`.
+        """
+        if not (waits := self._waits.predict(self._demand(first, route), now_s)):
             return True
-        waits = self._waits.predict(self._demand(first, route), now_s)
-        return not waits or self.recomputes.is_owed_time(
-            first, waits.first.alone_s / workers, now_s
-        )
+        alone_s, is_busy = waits.first.alone_s, self._is_busy(first, route)
+        share = time_share(route, first.prompt_tokens, alone_s / turn_s, is_busy=is_busy)
+        return self.recomputes.still_s(first, now_s) >= alone_s / (share * workers)
 
     # ---- A request's life
 

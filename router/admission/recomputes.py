@@ -5,6 +5,7 @@ about to return, and slows those whose turns hit. So such prompts wait here, in 
 a time to a worker that has no other prompt of their tenant's. Meanwhile they hold no room anywhere.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Generic
@@ -18,6 +19,10 @@ _WHOLE_SHARE = 0.2
 _LEAST_DISPLACED_SHARE = 0.4
 # However busy the workers are, a line gets this share of their time. So nobody in it starves.
 _LEAST_TIME_SHARE = 0.25
+# One that lasts for several turns of those that it displaces and delays loses more turns than it
+# wins. Such prompts get only this share of the time, even on a worker that is free.
+_SLOW_TURNS = 2
+_SLOW_TIME_SHARE = 0.5
 
 
 def must_wait(route: Route, prompt_tokens: int, *, is_busy: bool, has_line: bool) -> bool:
@@ -29,10 +34,22 @@ def must_wait(route: Route, prompt_tokens: int, *, is_busy: bool, has_line: bool
         return False
     lacking_tokens = prompt_tokens - route.local_tokens
     lost_tokens = route.seen_tokens - route.local_tokens if route.prefix_history.turns else 0
-    thrashes = route.displaced_tokens >= _LEAST_DISPLACED_SHARE * lacking_tokens
+    thrashes = _thrashes(route, prompt_tokens)
     if 2 * lost_tokens > lacking_tokens:
         return has_line or (is_busy and thrashes)
     return has_line and thrashes
+
+
+def time_share(route: Route, prompt_tokens: int, turns: float, *, is_busy: bool) -> float:
+    """Of the workers' time, for a line whose first prompt takes as long as so many `turns`."""
+    if is_busy:
+        return _LEAST_TIME_SHARE
+    is_slow = turns > _SLOW_TURNS and _thrashes(route, prompt_tokens)
+    return _SLOW_TIME_SHARE if is_slow else math.inf
+
+
+def _thrashes(route: Route, prompt_tokens: int) -> bool:
+    return route.displaced_tokens >= _LEAST_DISPLACED_SHARE * (prompt_tokens - route.local_tokens)
 
 
 @dataclass(slots=True)
@@ -78,6 +95,6 @@ class RecomputeQueue(Generic[RequestT]):
         lines = self._lines.values()
         return [each for line in lines for each, due_s in line.latest_s.items() if due_s <= now_s]
 
-    def is_owed_time(self, first: RequestT, cluster_s: float, now_s: float) -> bool:
-        """`cluster_s` is how long its prompt would keep all the workers busy."""
-        return _LEAST_TIME_SHARE * (now_s - self._lines[first.tenant.name].moved_s) >= cluster_s
+    def still_s(self, first: RequestT, now_s: float) -> float:
+        """For how long its line has not moved."""
+        return now_s - self._lines[first.tenant.name].moved_s

@@ -263,7 +263,7 @@ class Dispatcher(Generic[RequestT]):
         return True
 
     def _place_recomputes(self, now_s: float) -> None:
-        recomputes = self.admission.recomputes
+        recomputes, turn_s = self.admission.recomputes, self._forecaster.usual_turn_s()
         for tenant_name in recomputes.tenant_names():
             while first := recomputes.first(tenant_name):
                 if (choice := self._choose(first, now_s)) is None:
@@ -271,7 +271,7 @@ class Dispatcher(Generic[RequestT]):
                     continue
                 role = "prefill" if choice.route.prefill else "decode"
                 workers = sum(worker.role == role for worker in self._workers.values())
-                if not self.admission.may_recompute(first, choice.route, workers, now_s):
+                if not self.admission.may_recompute(first, choice.route, workers, turn_s, now_s):
                     break
                 recomputes.discard(first, now_s)
                 self._start(first, choice, now_s)

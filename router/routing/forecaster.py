@@ -79,6 +79,10 @@ class ReuseForecaster:
     def usual_reuse(self) -> UsualReuse:
         return self._own.usual
 
+    def usual_turn_s(self) -> float:
+        """From one first token of a conversation to its next request."""
+        return self._answer_s + 1 / self._own.usual.worth
+
     def forecast(self, turn: SeenTurn) -> ReuseForecast:
         rates = self._own.rates(bytes(turn.levels))
         own = worth_curve(rates) if turn.own else delayed_worth_curve(rates, self._answer_s)

@@ -5,6 +5,7 @@ import pytest
 from router.admission.client import ClientTerms
 from router.dispatch.dispatcher import Dispatcher
 from router.dispatch.request import Progress, RoutedRequest
+from router.routing.forecaster import ReuseForecaster
 from router.tenants.tenant import DEFAULT_TENANT, Tenant
 from wire.forecast import EvictionRun
 from wire.load import LoadReport
@@ -76,6 +77,16 @@ def test_a_worker_that_is_never_free_starves_nobody():
         assert rig.dispatcher.admission.next_review_s is not None
         rig.dispatcher.review(now_s)
         assert placed(*turns) == expected
+
+
+def test_a_prompt_that_takes_many_turns_leaves_a_free_worker_half_of_its_time(monkeypatch):
+    monkeypatch.setattr(ReuseForecaster, "usual_turn_s", lambda _: 0.1)
+    rig = Rig()
+    turn = rig.send("a")
+    rig.finish(rig.running)
+    for now_s, expected in ((1.5, [False]), (2.5, [True])):
+        rig.dispatcher.review(now_s)
+        assert placed(turn) == expected
 
 
 def test_the_wait_leaves_most_of_a_clients_timeout():
