@@ -15,6 +15,7 @@ from typing import Any
 from benchmarks.harness.servers import DEFAULT_MODEL, KVRELAY, running_kvrelay
 
 TURNS = 200  # more than any conversation reaches
+LIVE_S = 100
 
 
 def write_trace(
@@ -48,7 +49,7 @@ def figures(*arguments: object) -> Any:
 def simulated(trace: Path, policy: str, think_s: float) -> Any:
     pool_tokens = int(write_trace(trace, 48, 512, 150) / 3 / 2)
     return figures(
-        *("simulate", "--trace", trace, "--think-time", think_s, "--duration", 300),
+        *("simulate", "--trace", trace, "--think-time", think_s, "--duration", 600),
         *("--prefill", 2, "--prefill-cache-tokens", pool_tokens, "--host-cache-tokens", 0),
         *("--decode", 4, "--decode-cache-tokens", 2_000_000, "--eviction-policy", policy),
     )
@@ -63,9 +64,17 @@ def live(trace: Path, policy: str, think_s: float) -> Any:
         store="none",
     ) as server:
         return figures(
-            *("bench", "--url", server.client.base_url, "--trace", trace, "--duration", 90),
+            *("bench", "--url", server.client.base_url, "--trace", trace, "--duration", LIVE_S),
             *("--think-time", think_s, "--token-ids", "1000-40000"),
         )
+
+
+def steady_rate(result: Any) -> float:
+    """Of the second half of the sending, since a short run is mostly its cold start and its end."""
+    timeline = result["runs"][0]["timeline"]
+    parts = [part for part in timeline if LIVE_S / 2 < part["end_s"] <= LIVE_S]
+    part_s = timeline[0]["end_s"]
+    return float(sum(part["completed"] for part in parts) / (len(parts) * part_s))
 
 
 def main() -> None:
@@ -78,7 +87,7 @@ def main() -> None:
         for policy in ("lru", "reuse"):
             run = live if args.on == "live" else simulated
             result = run(Path(folder, "agents.jsonl"), policy, args.think_time)
-            turns = 60 * result["completed"] / result["duration_s"]
+            turns = 60 * (steady_rate(result) if run is live else result["goodput_per_s"])
             times = " | ".join(f"{result[f'ttft_{each}_s']:.2f} s" for each in ("p50", "p99"))
             print(f"| `{policy}` | {turns:.0f} | {result['hit_rate']:.1%} | {times} |", flush=True)
 
