@@ -36,8 +36,8 @@ REVIEW_INTERVAL_PER_REQUEST_S = 0.001
 
 # A request keeps its place with less reserve than it takes to get one, or noise would move it.
 _QUEUED_RESERVE_SHARE = 0.5
-# Of its timeout, the most for which a recomputation is held back.
-_HELD_TIMEOUT_SHARE = 0.25
+# Of the time that its timeout leaves to spare, the most for which a recomputation is held back.
+_HELD_SPARE_SHARE = 0.25
 
 Verdict = Refusal | Literal["place", "set_aside"]
 
@@ -139,13 +139,16 @@ class AdmissionController(Generic[RequestT]):
         is_busy, has_line = self._is_busy(request, route), self.recomputes.has_line(request)
         if not must_wait(route, request.prompt_tokens, is_busy=is_busy, has_line=has_line):
             return False
-        deadlines = list(self._episodes[request.tenant.name].deadlines(client, now_s))
+        episode = self._episodes[request.tenant.name]
+        deadlines = list(episode.deadlines(client, now_s))
         if not all(deadline.is_timeout for deadline in deadlines):
             return False  # the operator wants no wait that was not predicted
-        timeout_s = min((deadline.limit_s for deadline in deadlines), default=math.inf)
-        self.recomputes.add(request, now_s + _HELD_TIMEOUT_SHARE * timeout_s, now_s)
         ticket = self._tickets[request]
         ticket.demand, ticket.predicted = self._demand(request, route), None
+        predicted = self._waits.predict(ticket.demand, now_s)
+        waits = episode.correction.apply(predicted) if predicted else None
+        spare_s = min((deadline.spare_s(waits) for deadline in deadlines), default=math.inf)
+        self.recomputes.add(request, now_s + _HELD_SPARE_SHARE * spare_s, now_s)
         return True
 
     def may_recompute(
@@ -218,7 +221,7 @@ class AdmissionController(Generic[RequestT]):
     def closed(self, request: RequestT, now_s: float, *, client_left: bool) -> None:
         """It must have no attempt."""
         ticket, tenant = self._tickets.pop(request), request.tenant
-        self.recomputes.discard(request, now_s)
+        self.recomputes.discard(request)
         self._unanswered.pop(request, None)
         self._quotas.closed(request, tenant)
         refund_tokens = 0 if ticket.is_computed else ticket.charged_tokens

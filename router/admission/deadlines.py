@@ -32,6 +32,11 @@ class Deadline(NamedTuple):
         """Whether a request that misses it would be in time, were its answer short."""
         return self.is_for_last_token and waits.first.queue_s <= self.allowed_wait_s(waits.first)
 
+    def spare_s(self, waits: Waits | None) -> float:
+        """What these waits leave of it, with no reserve. None stands for unknown ones."""
+        wait = self.wait_of(waits) if waits else None
+        return max(self.limit_s - wait.alone_s - wait.queue_s, 0) if wait else self.limit_s
+
     def margin_s(self, waits: Waits, reserve_share: float) -> float:
         """How long a request with these waits ahead of it may have waited already."""
         wait = self.wait_of(waits)

@@ -54,7 +54,7 @@ def _thrashes(route: Route, prompt_tokens: int) -> bool:
 
 @dataclass(slots=True)
 class _TenantLine(Generic[RequestT]):
-    moved_s: float  # when its last one left
+    moved_s: float  # when its first was last placed
     latest_s: dict[RequestT, float] = field(default_factory=dict)  # to go at. The oldest is first
 
 
@@ -77,10 +77,15 @@ class RecomputeQueue(Generic[RequestT]):
         line = self._lines.setdefault(request.tenant.name, _TenantLine(now_s))
         line.latest_s[request] = latest_s
 
-    def discard(self, request: RequestT, now_s: float) -> None:
-        line = self._lines.get(request.tenant.name)
-        if line and line.latest_s.pop(request, None) is not None:
-            line.moved_s = now_s
+    def take(self, request: RequestT, now_s: float) -> None:
+        """To place it. Only the first moves the line, or those that pass it would starve it."""
+        if request is self.first(request.tenant.name):
+            self._lines[request.tenant.name].moved_s = now_s
+        self.discard(request)
+
+    def discard(self, request: RequestT) -> None:
+        if line := self._lines.get(request.tenant.name):
+            line.latest_s.pop(request, None)
             if not line.latest_s:
                 del self._lines[request.tenant.name]
 

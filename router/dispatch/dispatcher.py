@@ -185,7 +185,7 @@ class Dispatcher(Generic[RequestT]):
 
     def resume(self, request: RequestT, now_s: float) -> None:
         if request.id in self.requests and request.attempt is None:
-            self.admission.recomputes.discard(request, now_s)
+            self.admission.recomputes.take(request, now_s)
             self._waiting.add(request)
             self.advance(now_s)
 
@@ -273,7 +273,7 @@ class Dispatcher(Generic[RequestT]):
                 workers = sum(worker.role == role for worker in self._workers.values())
                 if not self.admission.may_recompute(first, choice.route, workers, turn_s, now_s):
                     break
-                recomputes.discard(first, now_s)
+                recomputes.take(first, now_s)
                 self._start(first, choice, now_s)
 
     def _choose(self, request: RequestT, now_s: float) -> _ChosenRoute | None:

@@ -79,6 +79,18 @@ def test_a_worker_that_is_never_free_starves_nobody():
         assert placed(*turns) == expected
 
 
+@pytest.mark.parametrize("leaves", [True, False])
+def test_those_that_leave_the_line_or_pass_its_first_do_not_delay_that_one(leaves):
+    rig = Rig()
+    first, other = rig.send("a"), rig.send("b", timeout_s=12)
+    if leaves:
+        rig.dispatcher.release(other, 3, client_left=True)
+    rig.dispatcher.review(3)
+    assert placed(first, other) == [False, not leaves]
+    rig.dispatcher.review(5)
+    assert placed(first) == [True]
+
+
 def test_a_prompt_that_takes_many_turns_leaves_a_free_worker_half_of_its_time(monkeypatch):
     monkeypatch.setattr(ReuseForecaster, "usual_turn_s", lambda _: 0.1)
     rig = Rig()
@@ -94,6 +106,13 @@ def test_the_wait_leaves_most_of_a_clients_timeout():
     patient, hasty = rig.send("a"), rig.send("b", timeout_s=8)
     rig.dispatcher.review(2)
     assert placed(patient, hasty) == [False, True]
+
+
+def test_the_wait_leaves_the_time_that_the_request_needs():
+    rig = Rig()
+    turn = rig.send("a", timeout_s=2.5)  # it needs 2 s, with the prompt that is ahead of it
+    rig.dispatcher.review(0.4)
+    assert placed(turn) == [True]
 
 
 def test_a_new_prompt_waits_only_behind_its_own_tenants_line():
