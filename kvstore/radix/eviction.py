@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from itertools import count
 from operator import attrgetter
+from typing import TypeVar
 
 from kvstore.radix.node import TreeNode
 from kvstore.radix.reuse import PageWorth, ReuseOutlook
@@ -34,6 +35,7 @@ class _NodeUsage:
 
 _PolicyKey = tuple[float, int]
 _Rank = tuple[float, _PolicyKey]
+_KeyT = TypeVar("_KeyT", float, _Rank)
 
 # The node with the least key is evicted first.
 _POLICY_KEYS: dict[EvictionPolicy, Callable[[_NodeUsage], _PolicyKey]] = {
@@ -66,13 +68,10 @@ class Evictor:
         self._entries: dict[TreeNode, int] = {}  # each evictable node's valid heap entry, or 0
         self._evictable_children: Counter[TreeNode | None] = Counter()
         self._heaps: defaultdict[CacheTenant, list[tuple[_Rank, int, TreeNode]]] = defaultdict(list)
+        # Heaps of the entries that a hint has raised, by their worth without it.
+        self._hinted: dict[CacheTenant, list[tuple[float, int, TreeNode]]] = {}
         self._changed: dict[TreeNode, None] = {}
-        self.shares = PoolShares(
-            total_pages,
-            self._first,
-            self._unweighted_rank,
-            lambda tenant: self._heaps.pop(tenant, None),
-        )
+        self.shares = PoolShares(total_pages, self._first, self._unweighted_rank, self._drop_heaps)
 
     # ---- How nodes are used
 
@@ -159,7 +158,7 @@ class Evictor:
         assert self._usages.keys() <= nodes
         assert self._entries.keys() == evictable
         assert dict(self._evictable_children) == dict(Counter(node.parent for node in evictable))
-        assert self._heaps.keys() <= self.shares.pages.keys()
+        assert self._hinted.keys() <= self._heaps.keys() <= self.shares.pages.keys()
         ranks = {
             (tenant, node): rank
             for tenant, heap in self._heaps.items()
@@ -184,17 +183,38 @@ class Evictor:
         return self._urgency(node), self._policy_key(self._usages[node])
 
     def _unweighted_rank(self, node: TreeNode) -> _Rank:
-        """Between tenants, where a client's hint must win no room."""
+        """Of a tenant's first node, between tenants, where a client's hint must win no room.
+
+        So it counts for no more than any node that would have gone before it, but for a hint.
+        """
         if not self._by_worth:
             return self._rank(node)
-        usage = self._usages[node]
-        return self._urgency(node), (usage.worth.hits_per_s, usage.used_tick)
+        usage, urgency = self._usages[node], self._urgency(node)
+        worth, hinted = usage.worth.hits_per_s, self._hinted.get(node.tenant)
+        while hinted:
+            least_worth, entry, other = hinted[0]
+            if self._is_valid(entry, other) and self._urgency(other) <= urgency:
+                return urgency, (min(worth, least_worth), usage.used_tick)
+            heapq.heappop(hinted)
+        return urgency, (worth, usage.used_tick)
+
+    def _is_valid(self, entry: int, node: TreeNode) -> bool:
+        return self._entries.get(node) == entry and node not in self._evictable_children
+
+    def _drop_heaps(self, tenant: CacheTenant) -> None:
+        self._heaps.pop(tenant, None)
+        self._hinted.pop(tenant, None)
+
+    def _compact(self, heap: list[tuple[_KeyT, int, TreeNode]], most_valid: int) -> None:
+        if len(heap) > 2 * most_valid:
+            heap[:] = [item for item in heap if self._entries.get(item[2]) == item[1]]
+            heapq.heapify(heap)
 
     def _first(self, tenant: CacheTenant) -> TreeNode | None:
         heap = self._heaps[tenant]
         while heap:
             rank, entry, node = heap[0]
-            valid = self._entries.get(node) == entry and node not in self._evictable_children
+            valid = self._is_valid(entry, node)
             if valid and rank == self._rank(node):
                 return node
             heapq.heappop(heap)
@@ -204,15 +224,15 @@ class Evictor:
 
     def _push(self, node: TreeNode) -> None:
         heap = self._heaps[node.tenant]
-        if len(heap) > 2 * min(len(self._entries), self.shares.pages[node.tenant]):
-            heap[:] = [item for item in heap if self._entries.get(item[2]) == item[1]]
-            heapq.heapify(heap)
+        most_valid = min(len(self._entries), self.shares.pages[node.tenant])
+        self._compact(heap, most_valid)
         self._entries[node] = entry = next(self._ticks)
         if self._by_worth:
             usage, expiries = self._usages[node], self._expiries
             usage.worth = usage.outlook.worth(node, self.shares.now_s)
-            if len(expiries) > 2 * len(self._entries):
-                expiries[:] = [item for item in expiries if self._entries.get(item[2]) == item[1]]
-                heapq.heapify(expiries)
+            self._compact(expiries, len(self._entries))
             heapq.heappush(expiries, (usage.worth.until_s, entry, node))
+            if usage.worth.weighted > usage.worth.hits_per_s:
+                self._compact(hinted := self._hinted.setdefault(node.tenant, []), most_valid)
+                heapq.heappush(hinted, (usage.worth.hits_per_s, entry, node))
         heapq.heappush(heap, (self._rank(node), entry, node))

@@ -85,6 +85,22 @@ def test_a_lifetime_wins_no_room_from_another_tenant():
     assert held_pages(86400) == held_pages(0) <= 16
 
 
+def test_a_lifetime_wins_no_room_behind_a_dearer_prompt_that_has_none():
+    def held_pages(retention_s):
+        cache = Cache(120, eviction_policy="reuse")
+        for name in "abc":  # they leave most of their shares for others to borrow
+            serve(cache, flat(0.5), QUIET._replace(name=name))
+        for round_ in range(40):
+            for _ in range(2):
+                serve(cache, flat(0.1, retention_s=retention_s), FLOOD)
+            if round_ % 8 == 0:
+                serve(cache, flat(0.3), FLOOD)
+            serve(cache, flat(0.2), QUIET)
+        return cache.tree.full_attn.shares.pages[cache.tree.tenants.update(FLOOD)]
+
+    assert held_pages(86400) <= held_pages(0)
+
+
 def test_the_next_evictions_are_listed_in_order_and_queued_prefixes_are_dearest():
     cache = Cache(16, eviction_policy="reuse")
     prompts = [serve(cache, flat(worth)) for worth in (0.25, 0.0625, 0.125)]
