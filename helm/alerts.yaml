@@ -62,8 +62,8 @@ groups:
         annotations:
           summary: Requests are refused for lack of {{ $labels.role }} capacity.
           description: >-
-            {{ $labels.job }} keeps refusing requests, or setting them aside as too late. Add
-            {{ $labels.role }} workers.
+            {{ $labels.job }} keeps refusing requests, or setting them aside as too late or for lack
+            of cache. Add {{ $labels.role }} workers.
 
       # A request that never gets a token never enters the histogram of TTFT. Once its client has
       # left, a stuck cluster may have nothing but refusals to show.

@@ -100,7 +100,9 @@ class WorkerCollector(Collector):
             names.ROLE_QUEUED_REQUESTS, "Requests that wait for a role's capacity", labels=["role"]
         )
         aside = GaugeMetricFamily(
-            names.SET_ASIDE_REQUESTS, "Requests kept off the workers as too late", labels=["role"]
+            names.SET_ASIDE_REQUESTS,
+            "Requests kept off the workers as too late, or for lack of cache",
+            labels=["role"],
         )
         aside_requests = self._cluster.dispatcher.admission.set_aside_requests()
         for role, queue in names.ROLE_QUEUES.items():
