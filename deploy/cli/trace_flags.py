@@ -17,20 +17,20 @@ from wire.logs import printable
 MAX_CLIENTS = 50_000  # in `bench`, each has a port
 
 
-def _option(metavar: str, text: str) -> Any:
+def option(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text)
 
 
 TraceFile = Annotated[
     Path | None,
-    _option("FILE", "Replay a trace in Mooncake's, Qwen-Bailian's, Azure's or BurstGPT's format."),
+    option("FILE", "Replay a trace in Mooncake's, Qwen-Bailian's, Azure's or BurstGPT's format."),
 ]
 TraceStart = Annotated[
-    str | None, _option("SECONDS", "Take the trace's rows from this long after its first.")
+    str | None, option("SECONDS", "Take the trace's rows from this long after its first.")
 ]
-TraceEnd = Annotated[str | None, _option("SECONDS", "Take them until this long after its first.")]
+TraceEnd = Annotated[str | None, option("SECONDS", "Take them until this long after its first.")]
 TraceBlockSize = Annotated[
-    str | None, _option("NUMBER", "Tokens for each of its hash_ids. Default: what its rows fit.")
+    str | None, option("NUMBER", "Tokens for each of its hash_ids. Default: what its rows fit.")
 ]
 ClosedLoop = Annotated[
     bool, typer.Option("--closed-loop", help="A trace's turn waits for the last one's answer.")

@@ -147,12 +147,11 @@ class Evictor:
         for entry in entries:
             heapq.heappush(self._heaps[tenant], entry)
         for _, _, leaf in entries:
-            outlook, nodes = self._usages[leaf].outlook, [leaf]
-            while (node := nodes[-1].parent) in self._entries and self._evictable_children[
-                node
-            ] == 1:
+            nodes, node = [leaf], leaf.parent
+            while node in self._entries and self._evictable_children[node] == 1:
                 nodes.append(node)
-            yield nodes, outlook
+                node = node.parent
+            yield nodes, self._usages[leaf].outlook
 
     def check(self, nodes: set[TreeNode], evictable: set[TreeNode]) -> None:
         assert self._usages.keys() <= nodes

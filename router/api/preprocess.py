@@ -110,7 +110,7 @@ def tokenize_request(
         hints = CacheHints(request.hints.hashed_id(root), request.hints.retention_s)
         prompts.append(Prompt(submit, page_keys(root, token_ids, limits.page_size), echo, hints))
     if len(prompts) == 1:
-        prompts = [_compared(prompts[0], token_ids, request, tokenizer, limits, tracker)]
+        prompts = [_compared(prompts[0], root, token_ids, request, tokenizer, limits, tracker)]
     return TokenizedRequest(
         id=uuid.uuid4().hex,
         params=params,
@@ -124,6 +124,7 @@ def tokenize_request(
 
 def _compared(
     prompt: Prompt,
+    root: PageKey,
     token_ids: list[int],
     request: GenerationRequest,
     tokenizer: Tokenizer,
@@ -132,8 +133,7 @@ def _compared(
 ) -> Prompt:
     chat = request.input if isinstance(request.input, Chat) else None
     named_id, page_size = prompt.hints.conversation, limits.page_size
-    scope = named_id or root_key(limits.chain_seed, prompt.submit.cache_salt)
-    outline = PromptOutline(scope, token_ids, prompt.keys, page_size, chat, tokenizer)
+    outline = PromptOutline(named_id or root, token_ids, prompt.keys, page_size, chat, tokenizer)
     if (comparison := tracker.compare(outline, named_id, request.hints.is_session)) is None:
         return prompt
     # One id may cover sub-agents, title requests or a whole application, and each gets its own.
