@@ -334,7 +334,7 @@ class ModelCopy(_message.Message):
     def __init__(self, folder: _Optional[str] = ..., commit: _Optional[str] = ..., config: _Optional[str] = ..., tokenizer: _Optional[_Mapping[str, str]] = ..., weights: _Optional[str] = ...) -> None: ...
 
 class Stats(_message.Message):
-    __slots__ = ("queued_requests", "device", "host", "steps", "retractions", "event_collectives", "store_errors", "speeds", "trailing", "draining", "evicted_pages", "store_latencies", "fallbacks")
+    __slots__ = ("queued_requests", "device", "host", "steps", "retractions", "event_collectives", "store_errors", "speeds", "trailing", "draining", "evicted_pages", "store_latencies", "fallbacks", "accepted_tokens", "rejected_tokens")
     class QueuedRequestsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -376,6 +376,8 @@ class Stats(_message.Message):
     EVICTED_PAGES_FIELD_NUMBER: _ClassVar[int]
     STORE_LATENCIES_FIELD_NUMBER: _ClassVar[int]
     FALLBACKS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REJECTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     queued_requests: _containers.ScalarMap[str, int]
     device: Pages
     host: Pages
@@ -389,7 +391,9 @@ class Stats(_message.Message):
     evicted_pages: _containers.ScalarMap[str, int]
     store_latencies: _containers.MessageMap[str, Latencies]
     fallbacks: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, queued_requests: _Optional[_Mapping[str, int]] = ..., device: _Optional[_Union[Pages, _Mapping]] = ..., host: _Optional[_Union[Pages, _Mapping]] = ..., steps: _Optional[int] = ..., retractions: _Optional[int] = ..., event_collectives: _Optional[int] = ..., store_errors: _Optional[int] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ..., trailing: _Optional[_Mapping[str, Pools]] = ..., draining: bool = ..., evicted_pages: _Optional[_Mapping[str, int]] = ..., store_latencies: _Optional[_Mapping[str, Latencies]] = ..., fallbacks: _Optional[_Iterable[str]] = ...) -> None: ...
+    accepted_tokens: int
+    rejected_tokens: int
+    def __init__(self, queued_requests: _Optional[_Mapping[str, int]] = ..., device: _Optional[_Union[Pages, _Mapping]] = ..., host: _Optional[_Union[Pages, _Mapping]] = ..., steps: _Optional[int] = ..., retractions: _Optional[int] = ..., event_collectives: _Optional[int] = ..., store_errors: _Optional[int] = ..., speeds: _Optional[_Union[Speeds, _Mapping]] = ..., trailing: _Optional[_Mapping[str, Pools]] = ..., draining: bool = ..., evicted_pages: _Optional[_Mapping[str, int]] = ..., store_latencies: _Optional[_Mapping[str, Latencies]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., accepted_tokens: _Optional[int] = ..., rejected_tokens: _Optional[int] = ...) -> None: ...
 
 class Latencies(_message.Message):
     __slots__ = ("counts", "total_s")

@@ -10,6 +10,7 @@ PrefetchPolicy = Literal["timeout", "best-effort", "wait-complete"]
 SchedulePolicy = Literal["fcfs", "lpm", "dfs-weight", "lof", "random", "priority"]
 EvictionPolicy = Literal["reuse", "lru", "lfu", "fifo"]
 PrefixRefresh = Literal["all", "waiting", "off"]
+Speculation = Literal["ngram", "off"]
 Bytes = NewType("Bytes", int)  # written like 8GiB
 
 # Files take disk, and a Mooncake storage process takes memory.
@@ -163,6 +164,9 @@ class Settings:
         None, "Most prompt tokens in a step. Default: 512 on a CPU, 4096 on a GPU.", ge=1
     )
     max_running_requests: int = _setting(256, "Most requests that a worker runs at once.", ge=1)
+    speculation: Speculation = _setting(  # noqa: RUF009
+        "ngram", "How decode workers draft tokens to verify in one step. It changes no answer."
+    )
     threads: int | None = _setting(
         None,
         "CPU threads of each rank. Default: the cores or CPU quota, split among them.",

@@ -23,7 +23,7 @@ _SECRET_LABEL = b"kvrelay ledger"  # saved state holds the secret's HMAC of it, 
 _MAY_CHANGE = {
     *ROUTER_ONLY,
     *("controller_address", "ray_address", "prefill", "decode", "log_format", "log_level"),
-    *("model_version", "rdma_devices"),
+    *("model_version", "rdma_devices", "speculation"),
     *("worker_timeout", "step_timeout", "drain_delay", "drain_timeout"),
 }
 

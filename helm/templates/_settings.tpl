@@ -26,7 +26,7 @@
 router: [disaggregation, route-policy, route-max-imbalance, max-queued-requests, request-timeout,
   restart-wait, allowed-origins, ttft-target, clamp-max-tokens, warm-next-turn]
 prefill: [prefill-cache-tokens]
-decode: [decode-cache-tokens]
+decode: [decode-cache-tokens, speculation]
 each: [worker-timeout, drain-delay, drain-timeout, log-level, eviction-policy]
 alike: [device, deterministic, dtype, page-size, load-format, write-policy, schedule-policy]
 {{- end }}
@@ -80,6 +80,10 @@ only another role reads, so that a change there restarts nothing here.
       {{- $_ := set $settings $key $value }}
     {{- end }}
   {{- end }}
+{{- end }}
+{{- /* YAML reads a bare `off` as false. */}}
+{{- range list "speculation" "prefix-refresh" }}
+  {{- if kindIs "bool" (get $settings .) }}{{ $_ := set $settings . "off" }}{{ end }}
 {{- end }}
 {{- /* A request lives in its router, so a leaving router waits for the longest. */}}
 {{- if not (hasKey $settings "drain-timeout") }}

@@ -81,6 +81,8 @@ def test_the_schema_has_each_setting_with_its_type_and_bounds():
             if rule["type"] == "array":
                 rule["items"]["pattern"] = r"^[^\s,]+$"
             rule["type"] = [rule["type"], "null"]
+        if "off" in rule.get("enum", ()):
+            rule["enum"].insert(rule["enum"].index("off"), False)
         expected[name.replace("_", "-")] = (
             {"enum": [*rule["enum"], None]} if "enum" in rule else rule
         )
@@ -99,7 +101,7 @@ def test_each_role_gets_the_settings_that_it_reads_and_no_others(settings_of):
 
     readers = {
         "router": set(ROUTER),
-        "prefill": set(NODE) - {"decode_cache_tokens"},
+        "prefill": set(NODE) - {"decode_cache_tokens", "speculation"},
         "decode": set(NODE) - {"prefill_cache_tokens"},
     }
     for role, names in readers.items():
@@ -108,6 +110,19 @@ def test_each_role_gets_the_settings_that_it_reads_and_no_others(settings_of):
         settings = settings_of(objects, role)
         for name in names - THE_CHARTS_OWN:
             assert getattr(settings, name) == values[name.replace("_", "-")]
+
+
+def test_off_needs_no_quotes_and_rolls_only_the_workers_that_read_it(settings_of, tmp_path):
+    (tmp_path / "values.yaml").write_text("settings:\n  speculation: off\n  prefix-refresh: off\n")
+    bare = render_values(MODEL, "--values", str(tmp_path / "values.yaml"))
+    settings = settings_of(bare, "decode")
+    assert (settings.speculation, settings.prefix_refresh) == ("off", "off")
+    assert cohort_of(settings) == cohort_of(settings_of(bare, "router"))
+
+    flagged = render_values(MODEL, "--set", "decode.settings.speculation=off")
+    assert settings_of(flagged, "decode").speculation == "off"
+    before, after = pod_templates(render_values(MODEL)), pod_templates(flagged)
+    assert [role for role in before if before[role] != after[role]] == ["decode"]
 
 
 @pytest.mark.parametrize(
