@@ -36,6 +36,7 @@ class WorkerCollector(Collector):
         )
         yield from self._members()
         yield from self._work()
+        yield self._speculation()
         yield self._fallbacks()
         yield from self._role_queues()
         yield from self._pages()
@@ -83,6 +84,18 @@ class WorkerCollector(Collector):
             collectives.add_metric([worker_id], stats.event_collectives)
             store_errors.add_metric([worker_id], stats.store_errors)
         yield from (open_requests, queued, steps, retractions, collectives, store_errors)
+
+    def _speculation(self) -> Metric:
+        speculated = CounterMetricFamily(
+            names.SPECULATED_TOKENS,
+            "Drafted tokens, by whether the sampler drew them too",
+            labels=["worker", "outcome"],
+        )
+        for worker_id, conn in self._workers.connections.items():
+            if conn.role == "decode":
+                speculated.add_metric([worker_id, "accepted"], conn.stats.accepted_tokens)
+                speculated.add_metric([worker_id, "rejected"], conn.stats.rejected_tokens)
+        return speculated
 
     def _fallbacks(self) -> Metric:
         fallback = GaugeMetricFamily(

@@ -52,6 +52,7 @@ def test_two_releases_whose_workers_have_one_name(tmp_path):
 
 def test_routers_that_restart_join_or_lose_a_worker_move_no_figure(tmp_path):
     evicted, pages = {"worker": "p", "tier": "host"}, {"worker": "p", "component": "full"}
+    accepted = {"outcome": "accepted"}
     inputs = [
         # a restarts in minute 8, which is when c joins and b loses sight of the worker.
         *series("prompt_tokens_total", "0+100x7 100+100x12", "a"),
@@ -62,6 +63,8 @@ def test_routers_that_restart_join_or_lose_a_worker_move_no_figure(tmp_path):
         *series("evicted_pages_total", "9000+60x7 9420x12", "b", **evicted),
         *series("evicted_pages_total", "_x8 9480+60x12", "c", **evicted),
     ]
+    for router, worker in product("ab", "de"):
+        inputs += series("speculated_tokens_total", "0+60x20", router, worker=worker, **accepted)
     for state, count in {"free": 1, "cached": 1, "held": 2}.items():
         labels = {"tier": "device", "state": state, **pages}
         inputs += series("kv_component_pages", f"{count}x20", "a", **labels)
@@ -71,6 +74,7 @@ def test_routers_that_restart_join_or_lose_a_worker_move_no_figure(tmp_path):
         expectations += [
             expect(panel("Hit rate"), minute, ({}, 0.2)),
             expect(panel("Evicted pages a second"), minute, (evicted, 1)),
+            expect(panel("Speculated tokens a second"), minute, (accepted, 2)),
             expect(panel("Device pool held"), minute, (pages, 0.5)),
         ]
     run_unit_test(tmp_path, inputs, expectations)

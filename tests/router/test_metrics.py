@@ -29,6 +29,7 @@ SERIES = {
     "queued_requests": 2,
     "steps_total": 2,
     "retractions_total": 2,
+    "speculated_tokens_total": 2,
     "time_to_first_token_stage_seconds_total": 5,
     "role_queued_requests": 2,
     "evicted_pages_total": 4,
@@ -112,12 +113,16 @@ def test_a_workers_series_are_its_last_stats(rig):
         "host": {"free": 1, "cached": 2, "held": 3},
     }
     counters = {"steps": 7, "retractions": 8, "event_collectives": 9, "store_errors": 10}
-    rig.decode.push(stats=pb.Stats(queued_requests={"running": 3}, **pages, **counters))
+    drafted = {"accepted_tokens": 11, "rejected_tokens": 12}
+    rig.decode.push(stats=pb.Stats(queued_requests={"running": 3}, **pages, **counters, **drafted))
     wait_until(lambda: rig.metric("steps_total", worker="decode-0") == 7)
     rig.create(TEXT)  # its updates carry no stats
     assert rig.metric("queued_requests", worker="decode-0", queue="running") == 3
     for name, value in counters.items():
         assert rig.metric(f"{name}_total", worker="decode-0") == value
+    for outcome in ("accepted", "rejected"):
+        tokens = rig.metric("speculated_tokens_total", worker="decode-0", outcome=outcome)
+        assert tokens == drafted[f"{outcome}_tokens"]
     for tier, counts in pages.items():
         for state, count in counts.items():
             assert rig.metric("kv_pages", worker="decode-0", tier=tier, state=state) == count

@@ -4,6 +4,7 @@ const WINDOW_S = 30;
 const HISTORY_S = 600;
 const TIERS = ["device", "host", "store"];
 const MISSED = "missed:"; // and a reason, among counts
+const DRAFT_OUTCOMES = ["accepted", "rejected"];
 const QUANTILES = { p50: 0.5, p90: 0.9, p99: 0.99 };
 
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
@@ -38,12 +39,15 @@ function readScrape(text) {
   }
   const workers = new Map();
   for (const { worker, value } of series("worker_up")) {
-    workers.set(worker, { up: value === 1, queues: new Map() });
+    workers.set(worker, { up: value === 1, queues: new Map(), drafted: new Map() });
   }
   for (const { worker, queue, value } of series("queued_requests")) {
     const { up, queues } = workers.get(worker) ?? {};
     // A lost worker's queues read 0, whatever they hold. A draining one's are true.
     if (up || value) queues?.set(queue, value);
+  }
+  for (const { worker, outcome, value } of series("speculated_tokens_total")) {
+    workers.get(worker)?.drafted.set(outcome, value);
   }
   // The time at which it made a counter tells one router process from any other.
   return { router: series("prompt_tokens_created")[0]?.value, counts, workers };
@@ -83,6 +87,25 @@ function missRates(counts) {
     .sort(([, ours], [, theirs]) => theirs - ours);
 }
 
+/** By outcome, between two scrapes. A restarted worker counts from 0 again. */
+function draftedSince(before, workers) {
+  const grown = [...workers].map(([id, { drafted }]) =>
+    [...drafted].map(([outcome, tokens]) => {
+      const earlier = before?.workers.get(id)?.drafted.get(outcome) ?? tokens;
+      return [outcome, tokens < earlier ? tokens : tokens - earlier];
+    }),
+  );
+  return addUp(grown);
+}
+
+/** Every router reports the same workers, so the spans are summed as well as the tokens. */
+function draftRates(points) {
+  const spanS = sum(points.map(({ atS, grownSinceS }) => atS - grownSinceS));
+  const tokens = addUp(points.map(({ drafted }) => drafted));
+  const rate = (outcome) => (spanS && tokens.has(outcome) ? tokens.get(outcome) / spanS : null);
+  return new Map(DRAFT_OUTCOMES.map((outcome) => [outcome, rate(outcome)]));
+}
+
 class Timeline {
   /** One for each scrape of the last HISTORY_S, oldest first. */
   points = [];
@@ -104,12 +127,16 @@ class Timeline {
     const windowed = addUp([...within.map((point) => point.growth), growth]);
     const quantiles = Object.entries(QUANTILES);
     const switched = this.points.length > 0 && this.points.at(-1).router !== router;
+    const grownSinceS = before?.atS ?? atS;
+    const drafted = draftedSince(before, workers);
     this.points.push({
       atS,
       router,
       counts,
+      workers,
       growth,
-      grownSinceS: before?.atS ?? atS,
+      drafted,
+      grownSinceS,
       changed: reset || switched,
       // A router that has restarted never comes back, so this proves that there are several.
       cameBack: switched && this.points.some((point) => point.router === router),
@@ -119,6 +146,7 @@ class Timeline {
       hits: hitRates(windowed),
       misses: missRates(windowed),
       ttft: new Map(quantiles.map(([name, share]) => [name, quantileS(windowed, share)])),
+      speculation: draftRates([...within, { atS, grownSinceS, drafted }]),
       queues: addUp([...workers.values()].map(({ queues }) => queues)),
     });
   }

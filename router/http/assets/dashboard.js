@@ -65,6 +65,13 @@ function queuesCaption({ queues }) {
   return "Stacked, and summed over the workers. A request that two share is in a queue on each.";
 }
 
+function speculationCaption({ speculation, windowS }) {
+  const drafted = sum([...speculation.values()]);
+  if (!drafted) return idle("drafted token", windowS);
+  const share = percent(speculation.get("accepted") / drafted);
+  return `${share} of the tokens drafted in the last ${windowS} s were accepted.`;
+}
+
 function row(tag, [first, ...rest], className) {
   const cells = rest.map((text) => element(tag, [text]));
   return element("tr", [element("th", [first]), ...cells], className);
@@ -130,6 +137,15 @@ function show({ nowS, scrape, failure }) {
     caption: queuesCaption,
   });
   showWorkers(scrape?.workers ?? [], queues);
+  showPanel("speculation", now, {
+    ...time,
+    names: DRAFT_OUTCOMES,
+    stacked: true,
+    leastTop: 5,
+    format: (rate) => whole(Number(rate.toPrecision(3))),
+    tickLabel: (rate) => rate.toLocaleString("en", { notation: "compact" }),
+    caption: speculationCaption,
+  });
   const text = notice(failure);
   // A screen reader says it again whenever it is set.
   if (find("#notice").textContent !== text) find("#notice").textContent = text;

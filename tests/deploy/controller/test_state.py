@@ -17,7 +17,7 @@ def test_only_workers_of_the_same_model_and_secret_are_adopted():
     state = ControllerState(describe(first), protocol=PROTOCOL_VERSION)
     assert not re.search("hush|key", str(state))
     state.check_same(dataclasses.replace(first, decode=3, log_level="debug", port=1))
-    state.check_same(dataclasses.replace(first, rdma_devices="mlx5_0"))
+    state.check_same(dataclasses.replace(first, rdma_devices="mlx5_0", speculation="off"))
     for change, cause in [
         ({"model": "other"}, "have m as their --model"),
         ({"revision": "v2"}, "have None as their --revision"),

@@ -304,6 +304,27 @@ def test_routers_behind_one_address_are_pooled(make_rig, tab, balancer):
     assert tab.tenants()["default"]["prompt tokens"] == "400"
 
 
+def test_speculation_is_summed_over_workers_and_outlasts_their_restarts(make_rig, tab):
+    rig = make_rig(prefill=[], decode=[{}, {}])
+
+    def report(worker, accepted, rejected):
+        rig.workers[worker].push(stats=pb.Stats(accepted_tokens=accepted, rejected_tokens=rejected))
+        totals = [accepted, rejected]
+        wait_until(lambda: rig.series("speculated_tokens_total", worker=worker) == totals)
+
+    report("decode-0", 1000, 500)
+    tab.open(rig.http.base_url)
+    assert set(tab.figures("speculation").values()) == {"\N{EN DASH}"}
+    report("decode-0", 1060, 510)
+    report("decode-1", 30, 0)
+    tab.poll()
+    assert tab.figures("speculation") == {"accepted": "90", "rejected": "10"}
+    report("decode-0", 5, 15)
+    tab.poll()
+    assert tab.figures("speculation") == {"accepted": "47.5", "rejected": "12.5"}
+    assert tab.text("#speculation p").startswith("79.2% of the tokens drafted in the last 2 s")
+
+
 def test_tenants_are_shown_only_once_the_admin_key_is_given(make_rig, tab, tmp_path):
     file = tmp_path / "tenants.yaml"
     file.write_text("[{name: search, keys: [of-search], weight: 3}, {name: idle, keys: [of-idle]}]")
