@@ -28,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 # A quantile may land anywhere in its bucket, so each bound is at most an eighth above the last.
 _DECADE = "1 1.1 1.2 1.35 1.5 1.65 1.8 2 2.25 2.5 2.75 3 3.3 3.6 4 4.5 5 5.5 6 6.6 7.3 8 9"
-_BOUNDS_S = [float(f"{digits}e{power}") for power in range(-3, 3) for digits in _DECADE.split()]
+_BOUNDS_S = [float(f"{digits}e{power}") for power in range(-4, 3) for digits in _DECADE.split()]
 _FIRST_TOKEN_BUCKETS_S = [bound_s for bound_s in _BOUNDS_S if 0.01 <= bound_s <= 300]
 _INTER_TOKEN_BUCKETS_S = [bound_s for bound_s in _BOUNDS_S if bound_s <= 5]
 
