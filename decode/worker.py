@@ -10,6 +10,7 @@ from decode.last_outputs import LastOutputs
 from decode.prefill_peer import PrefillPeer
 from decode.scheduler import LAST_WRITE_WAIT_S, RESERVATION, DecodeScheduler
 from engine.scheduler.base import LOADING, RUNNING, RequestRejected
+from engine.speculation.ngram import NgramProposer
 from engine.tp.group import TPGroup
 from engine.worker.base import BaseWorker
 from engine.worker.request_state import RequestState
@@ -22,7 +23,8 @@ _log = logging.getLogger(__name__)
 
 class DecodeWorker(BaseWorker[DecodeScheduler]):
     def __init__(self, scheduler: DecodeScheduler, ranks: TPGroup, settings: Settings) -> None:
-        super().__init__(scheduler, ranks, settings)
+        proposer = NgramProposer() if settings.speculation == "ngram" else None
+        super().__init__(scheduler, ranks, settings, proposer)
         self._handoffs: dict[RequestState, ReceiverCall] = {}  # the step thread's
         self._last_outputs = LastOutputs(self._cache)  # likewise
         self._prefill_peers: dict[str, PrefillPeer] = {}  # the event loop's, by address

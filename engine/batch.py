@@ -17,6 +17,11 @@ from wire.sampling import SamplingParams
 SCORED_SLICE_TOKENS = 64
 
 
+def most_draws(max_running_requests: int) -> int:
+    """In one step, those after draft tokens included. A GPU keeps memory for so many logits."""
+    return max(max_running_requests, SCORED_SLICE_TOKENS)
+
+
 class Scoring(NamedTuple):
     """Asks for the logprobs of tokens that are given."""
 
@@ -41,6 +46,9 @@ class BatchRow:
     # For its draw. Only rank 0 gets it. A function stands for one that a `previous_draw` decides.
     adjustment: LogitsAdjustment | Callable[[], LogitsAdjustment | None] | None = None
     scoring: Scoring | None = None
+    # So many of its last tokens are guesses. It draws after its own last token, and after each.
+    draft_tokens: int = 0
+    draft_adjustments: Sequence[LogitsAdjustment] = ()  # for those draws, if it has an `adjustment`
 
     @property
     def end_token(self) -> int:
@@ -48,7 +56,7 @@ class BatchRow:
 
 
 def previous_draw(index: int) -> int:
-    """Stands for the id that the step before draws for its `index`th sampling row.
+    """Stands for the id that the step before gets from its `index`th draw.
 
     So a step can be queued behind one whose tokens the host has not seen.
     """
@@ -56,20 +64,26 @@ def previous_draw(index: int) -> int:
 
 
 def draws_of(rows: Sequence[BatchRow]) -> tuple[list[int], list[tuple[SamplingParams, int]]]:
-    """For each row that samples: its last token in the batch, and what to draw where."""
+    """For each draw: the token of the batch that it follows, and what to draw where."""
     last_tokens, draws = [], []
     batch_tokens = 0
     for row in rows:
         batch_tokens += len(row.token_ids)
         if row.sampling is not None:
-            last_tokens.append(batch_tokens - 1)
-            draws.append((row.sampling, row.end_token))
+            for later_tokens in range(row.draft_tokens, -1, -1):
+                last_tokens.append(batch_tokens - 1 - later_tokens)
+                draws.append((row.sampling, row.end_token - later_tokens))
     return last_tokens, draws
 
 
 def adjustments_of(rows: Sequence[BatchRow]) -> list[LogitsAdjustment | None]:
-    adjustments = (row.adjustment for row in rows if row.sampling is not None)
-    return [adjustment() if callable(adjustment) else adjustment for adjustment in adjustments]
+    """For each draw."""
+    adjustments: list[LogitsAdjustment | None] = []
+    for row in rows:
+        if row.sampling is not None:
+            adjustments.append(row.adjustment() if callable(row.adjustment) else row.adjustment)
+            adjustments += row.draft_adjustments or [None] * row.draft_tokens
+    return adjustments
 
 
 def scorings_of(rows: Sequence[BatchRow]) -> Iterator[tuple[slice, Scoring]]:

@@ -10,8 +10,8 @@ from engine.model_loader.loader import LoadedModel
 from engine.sampling.sampler import sample, score
 from wire.sampling import SampledToken
 
-# Returns once a step's KV is in the pool, with a token for each row that samples, and then those
-# that rows have scored. Call it once. Only rank 0 samples, so on the other ranks the list is empty.
+# Returns once a step's KV is in the pool, with a token for each draw, and then those that rows
+# have scored. Call it once. Only rank 0 samples, so on the other ranks the list is empty.
 Wait = Callable[[], list[SampledToken]]
 
 

@@ -81,6 +81,8 @@ class CacheManager:
         self.device_pages = sizes.device_pages
         # If not, `begin_step` and `add_checkpoints` have no effect, and callers may skip them.
         self.uses_checkpoints = bool(sizes.hybrid)
+        # Whether `end_draft` takes a sequence back to its step's start unless the draft was whole.
+        self.replays_after_rejection = any(c.needs_step_ends for c in self.tree.hybrid.values())
         self.queued_prefixes = QueuedPrefixes(self.tree)
         self.rates = Rates()
         self.revisions = 0  # of forecasts, so far
@@ -213,6 +215,27 @@ class CacheManager:
     def begin_step(self, allocation: KVAllocation, start_token: int, end_token: int) -> int:
         """Readies the page tables. Returns where the step ends: a checkpoint may cut it short."""
         return self.tree.begin_step(allocation, start_token, end_token)
+
+    def draft_limit(self, start_token: int) -> int:
+        """The latest end of a step with a draft that starts there, if it `uses_checkpoints`."""
+        return min(component.draft_limit(start_token) for component in self.tree.hybrid.values())
+
+    def begin_draft(self, allocation: KVAllocation, start_token: int, end_token: int) -> bool:
+        """Lengthens a one-token step that has begun, so that it can be undone. Or returns False.
+
+        Call it once every request has begun the step, since it may borrow what they have reserved.
+        """
+        allocs = [(self.tree.hybrid[name], own) for name, own in allocation.hybrid_allocs.items()]
+        if not all(component.can_draft() for component, _ in allocs):
+            return False
+        for component, alloc in allocs:
+            component.begin_draft(alloc, start_token, end_token)
+        return True
+
+    def end_draft(self, allocation: KVAllocation, start_token: int, *, is_whole: bool) -> None:
+        """Its step is over. `is_whole` says that every token of the draft was accepted."""
+        for name, alloc in allocation.hybrid_allocs.items():
+            self.tree.hybrid[name].end_draft(alloc, start_token, is_whole=is_whole)
 
     def finish_load(self, allocation: KVAllocation, keys: Sequence[PageKey]) -> None:
         """Its LoadBack has brought `keys` to the device, where others may now share them."""

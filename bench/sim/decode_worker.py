@@ -22,7 +22,7 @@ from decode.handoff import (
 )
 from decode.last_outputs import LastOutputs
 from decode.scheduler import LAST_WRITE_WAIT_S, RESERVATION, DecodeScheduler
-from engine.scheduler.request import Request, ScheduledTokens
+from engine.scheduler.request import Request
 from wire import relay_pb2 as pb
 
 # Repeats end with the first answer that does, and at the next step if a message comes. So they
@@ -134,17 +134,17 @@ class SimDecodeWorker(SimWorker[DecodeScheduler]):
 
     def _repeat(self, step: SimStep) -> None:
         plan = step.plan
-        decodes = all(r.output_tokens and r.pending_tokens == 1 for r, _, _, _ in plan)
+        decodes = all(each.decodes and each.request.output_tokens for each in plan)
         if self._world.streams or not decodes:
             return
         least = self._least_repeats(step)
         most = _MOST_REPEATS_BEFORE_A_TIME_LIMIT if self._needs_time() else MOST_REPEATS
-        left = [request.max_tokens - request.output_tokens for request, _, _, _ in plan]
+        left = [request.max_tokens - request.output_tokens for request, *_ in plan]
         repeats = min(max(least, min(most, *left)), max(left))
         # Pages are taken only when the repeats have ended, since an event may cut them short.
         counts, size = self.scheduler.cache.tree.page_counts(), self.scheduler.page_size
         room_pages = counts.free + counts.cached
-        while sum((start % size + repeats - 1) // size for _, start, _, _ in plan) > room_pages:
+        while sum((start % size + repeats - 1) // size for _, start, *_ in plan) > room_pages:
             repeats //= 2
         step.repeats, step.least_repeats = repeats, least
 
@@ -160,7 +160,7 @@ class SimDecodeWorker(SimWorker[DecodeScheduler]):
         scheduler, page_size = self.scheduler, self.scheduler.page_size
         streams = self._world.streams
         for scheduled in step.plan:
-            request, start_token, end_token, samples = scheduled
+            request, start_token, end_token, samples, *_ = scheduled
             if start_token < request.prompt_tokens:
                 self.computed_tokens += min(end_token, request.prompt_tokens) - start_token
             first = not request.output_tokens
@@ -168,7 +168,7 @@ class SimDecodeWorker(SimWorker[DecodeScheduler]):
             if steps > 1 and start_token % page_size + steps > page_size:
                 scheduled = scheduler.stretch(scheduled, steps)
             elif steps > 1:
-                scheduled = ScheduledTokens(request, start_token, start_token + steps, samples)
+                scheduled = scheduled._replace(end_token=start_token + steps)
             if samples:
                 self._draw(request, steps)
             scheduler.record(scheduled)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from engine.batch import most_draws
 from engine.cuda.gpu import Gpu
 from engine.cuda.graphs import StepGraphs, decode_buckets, prompt_buckets
 from engine.cuda.runner import CudaRunner, rehearse
@@ -43,9 +44,10 @@ class GpuModel:
         self._gpu = gpu
         self._fallbacks = fallbacks
         self._chunk_tokens = chunk_tokens
+        self._most_draws = most_draws(settings.max_running_requests)
         self.spent_s: dict[str, float] = {}  # by stage of the start
         dtype = config.page_layout(settings.page_size, settings.dtype).dtype
-        exact, most_rows = settings.deterministic, settings.max_running_requests
+        exact = settings.deterministic
         dispatcher = KernelDispatcher(TritonKernels(getattr(torch, dtype), deterministic=exact))
         collectives = collectives.adding_with(dispatcher.kernel("rank_sum") if exact else None)
         kernels = dispatcher.for_model()
@@ -56,7 +58,7 @@ class GpuModel:
         plain = SAMPLER in self._stand_ins
         with self._timed("rehearsal"):
             self.prompt_tokens_per_s = rehearse(
-                self.model, gpu, chunk_tokens, most_rows, plain_sampling=plain
+                self.model, gpu, chunk_tokens, self._most_draws, plain_sampling=plain
             )
 
     def runner(self, role: Role, pools: Mapping[str, torch.Tensor]) -> CudaRunner:
@@ -74,7 +76,7 @@ class GpuModel:
 
     def _check_kernels(self, dispatcher: KernelDispatcher) -> set[str]:
         """Returns those for which torch's version stands in, on any rank."""
-        most_step_tokens = self._chunk_tokens + self._settings.max_running_requests
+        most_step_tokens = self._chunk_tokens + self._most_draws
         faults = check_kernels(dispatcher, self.model, self._gpu, most_step_tokens)
         if faults and self._settings.deterministic:
             raise refusal(faults)

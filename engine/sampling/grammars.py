@@ -1,10 +1,11 @@
 """Holds output to a grammar, by llguidance. The router writes the grammars, in its Lark dialect."""
 
+import contextlib
 import copy
 import random
 import re
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -32,6 +33,8 @@ _MOST_ROW_ITEMS = 4100  # of the parser: four for each optional property that ma
 # ordinary one takes, so a grammar has this much processor time for each, and a reserve for peaks.
 _MASK_S = 0.02
 _MASK_RESERVE_S = 1.0
+# Masks for a draft are extra work, so its end is dropped once they have taken this long.
+_DRAFT_MASKS_S = 0.005
 
 
 def bits_of(token_ids: Collection[int], vocab_size: int) -> Bits:
@@ -49,11 +52,11 @@ class Grammar:
         self._stops = np.zeros_like(own_ends)
         self._allowed: Bits | None = None
         self._overtime_s = 0.0
+        self._looks_ahead = True  # until that has proved dear
 
     def fork(self, stop_ids: Collection[int], output_ids: Sequence[int]) -> "Grammar":
         """A request's own, from one that has been compiled and is never advanced."""
-        own = copy.copy(self)
-        own._matcher = self._matcher.deep_copy()
+        own = self._copy()
         own._stops = bits_of(stop_ids, 8 * len(self._stops))
         own.advance(output_ids)
         own.compute_mask()
@@ -84,6 +87,44 @@ class Grammar:
     def compute_mask(self) -> None:
         """Raises RequestRejected, as `advance` does."""
         self._take_mask(np.frombuffer(self._matcher.compute_bitmask(), np.uint8))
+
+    def forced_tokens(self) -> list[int]:
+        """The next tokens, for as long as it allows only one. Its mask must have been computed."""
+        if np.count_nonzero(self.allowed) > 1 or not self._looks_ahead:
+            return []
+        with self._copy_to_look_ahead() as ahead:
+            return ahead._matcher.compute_ff_tokens()
+
+    def masks_along(self, token_ids: Sequence[int]) -> list[Bits]:
+        """What it would allow after each, up to the first that it forbids or that would end it."""
+        masks: list[Bits] = []
+        if not self._looks_ahead:
+            return masks
+        until_s = time.thread_time() + _DRAFT_MASKS_S
+        with self._copy_to_look_ahead() as ahead, contextlib.suppress(RequestRejected):
+            for token_id in token_ids:
+                if not ahead.allowed[token_id // 8] >> token_id % 8 & 1:
+                    break
+                ahead.advance([token_id])
+                if ahead.is_complete:
+                    break
+                ahead.compute_mask()
+                masks.append(ahead.allowed)
+                if time.thread_time() > until_s:
+                    break
+        return masks
+
+    @contextlib.contextmanager
+    def _copy_to_look_ahead(self) -> Iterator["Grammar"]:
+        """A matcher never recovers from an error, which a wrong guess must not cause."""
+        began_s = time.thread_time()
+        yield self._copy()
+        self._looks_ahead = time.thread_time() - began_s < _MASK_S
+
+    def _copy(self) -> "Grammar":
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def _compute_timed_mask(self) -> None:
         began_s = time.thread_time()

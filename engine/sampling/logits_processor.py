@@ -3,6 +3,7 @@
 All of it follows from the request and its tokens so far, so any worker can take over at any token.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -54,21 +55,38 @@ class LogitsProcessor:
         return any(penalties) or self._grammar is not None
 
     def at(self, position: int) -> LogitsAdjustment:
-        is_early = position < self._first_end_position
-        return LogitsAdjustment(
-            self._repeated,
-            self._repetition_penalty,
-            self._shifts | self._no_end if is_early else self._shifts,
-            self._grammar.allowed if self._grammar else None,
-        )
+        return self._at(position, self._grammar.allowed if self._grammar else None)
+
+    def along(self, draft_ids: Sequence[int], position: int) -> list[LogitsAdjustment]:
+        """For the draw after each token of a draft that starts at `position`.
+
+        A grammar may end it early. The request's own place does not move.
+        """
+        masks = self._grammar.masks_along(draft_ids) if self._grammar else [None] * len(draft_ids)
+        ahead, adjustments = copy.copy(self), []
+        ahead._counts = self._counts.copy()
+        for token_id, allowed in zip(draft_ids, masks, strict=False):
+            ahead._repeated, ahead._shifts = copy.copy(ahead._repeated), dict(ahead._shifts)
+            ahead._penalise(token_id)
+            position += 1
+            adjustments.append(ahead._at(position, allowed))
+        return adjustments
 
     def add(self, token_id: int) -> None:
         """May raise RequestRejected."""
+        self._penalise(token_id)
+        if self._grammar:
+            self._grammar.advance([token_id])
+
+    def _at(self, position: int, allowed: Bits | None) -> LogitsAdjustment:
+        is_early = position < self._first_end_position
+        shifts = self._shifts | self._no_end if is_early else self._shifts
+        return LogitsAdjustment(self._repeated, self._repetition_penalty, shifts, allowed)
+
+    def _penalise(self, token_id: int) -> None:
         self._count(token_id)
         if self._repeated is not None:
             self._repeated[token_id // 8] |= 1 << token_id % 8
-        if self._grammar:
-            self._grammar.advance([token_id])
 
     def _count(self, token_id: int) -> None:
         if self._presence_penalty or self._frequency_penalty:

@@ -36,7 +36,7 @@ class AdmissionRound:
         # The first that found no room. What comes free is kept for it.
         self._blocked: Request | None = None
         for request in running:
-            if request.pending_tokens > 1:
+            if request.has_prompt_left:
                 self.runs(request)
 
     def runs(self, request: Request) -> None:

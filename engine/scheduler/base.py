@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from engine.scheduler.admission import Admission, AdmissionRound
 from engine.scheduler.batch import BatchBuilder
+from engine.scheduler.drafts import DraftScheduler
 from engine.scheduler.policy import InBatchPrefixes, Policies, SchedulePolicyQueue, fork_pages
 from engine.scheduler.request import Request, ScheduledTokens
 from engine.scheduler.shares import RoomShares
@@ -59,6 +60,7 @@ class Scheduler(ABC):
         self.warming: Request | None = None  # while there is one, it is alone in the queues
         self.released_warmings = 0
         self.retractions = 0
+        self.drafts = DraftScheduler(cache, page_size, self.record)
         self.now_s = 0.0  # the worker sets it before it reports anything
         self.max_running_requests = max_running_requests
         self.step_times = StepTimes(attention_share)
@@ -116,7 +118,7 @@ class Scheduler(ABC):
     def record(self, scheduled: ScheduledTokens) -> None:
         """The tokens' KV is in their pages, or will be before any later step or transfer begins."""
         request = scheduled.request
-        request.computed_tokens = scheduled.end_token
+        request.computed_tokens, request.replayed_tokens = scheduled.end_token, 0
         if scheduled.end_token // self.page_size > scheduled.start_token // self.page_size:
             self._commit(request)
 
@@ -141,8 +143,8 @@ class Scheduler(ABC):
         if batch[0].request.warms:
             self._batches.warming_took(batch[0], elapsed_s)
             return
-        tokens = sum(scheduled.end_token - scheduled.start_token for scheduled in batch)
-        if tokens > len(batch):
+        if not all(scheduled.decodes for scheduled in batch):
+            tokens = sum(scheduled.end_token - scheduled.start_token for scheduled in batch)
             self.cache.rates.compute.add(tokens / self.page_size, elapsed_s)
             self.step_times.add_prompt_step(batch, elapsed_s)
             self._batches.prompts_took(elapsed_s)
@@ -225,7 +227,7 @@ class Scheduler(ABC):
                 return Admission.NO_ROOM
             if self._in_batch_prefix and request.queue in (LOADING, RUNNING):
                 in_batch.add(request)
-            if request.queue == RUNNING and request.pending_tokens > 1:
+            if request.queue == RUNNING and request.has_prompt_left:
                 admission.runs(request)
             elif request.queue == LOADING and self._computes(request):
                 self._small_awaited |= self._batches.is_small(tokens)
@@ -342,4 +344,4 @@ class Scheduler(ABC):
                 prompt_pages = (request.prompt_tokens - 1) // self.page_size
                 self.cache.supersede(request.allocation, request.keys[:prompt_pages])
             self.cache.release(request.cache_state, request.allocation, self.now_s)
-            request.allocation, request.computed_tokens = None, 0
+            request.allocation, request.computed_tokens, request.replayed_tokens = None, 0, 0

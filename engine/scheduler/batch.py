@@ -54,18 +54,19 @@ class BatchBuilder:
 
         `small_awaited` says that a small prompt could run next, once an op has ended.
         """
-        decoding = [request for request in running if request.pending_tokens == 1]
-        ends = {request: self._end(request, 1) for request in self._share_rows(decoding)}
+        decoding = [request for request in running if request.is_decoding]
+        rows = {r: self._end(r, 1 + r.replayed_tokens) for r in self._share_rows(decoding)}
+        ends = rows
         if len(decoding) < len(running):
-            prompts = _by_tenant(request for request in running if request.pending_tokens > 1)
-            ends |= self._share_chunk(prompts, queued_tenants, small_awaited)
+            prompts = _by_tenant(request for request in running if request.has_prompt_left)
+            ends = rows | self._share_chunk(prompts, queued_tenants, small_awaited)
         elif self._passing_debts:
             self._passing_debts.clear()
             self._fair_queue.clear()
         return [
-            ScheduledTokens(request, request.computed_tokens, end, end == request.total_tokens)
-            for request in running
-            if (end := ends.get(request)) is not None
+            ScheduledTokens(r, r.computed_tokens, end, end == r.total_tokens, decodes=r in rows)
+            for r in running
+            if (end := ends.get(r)) is not None
         ]
 
     def build_warming(self, running: Sequence[Request]) -> list[ScheduledTokens]:

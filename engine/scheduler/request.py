@@ -29,6 +29,8 @@ class Request:
     loads_only: bool = False  # a warming that ends where the lower tiers' pages do
     output_tokens: int = 0  # may count one that a running step has yet to draw
     computed_tokens: int = 0  # whose KV is in its allocation's pages
+    # Accepted in a step whose draft was then rejected, and so not in the recurrent state yet.
+    replayed_tokens: int = 0
     allocation: KVAllocation | None = None
     # Prompt tokens that this worker found cached and never had to compute; None until admitted.
     cached_tokens: Hits | None = None
@@ -60,6 +62,15 @@ class Request:
         return self.total_tokens - self.computed_tokens
 
     @property
+    def is_decoding(self) -> bool:
+        return self.pending_tokens == 1 + self.replayed_tokens
+
+    @property
+    def has_prompt_left(self) -> bool:
+        """Or whatever a retraction has lost. While its last token is drawn, neither holds."""
+        return self.pending_tokens > 1 + self.replayed_tokens
+
+    @property
     def tables(self) -> dict[str, list[int]]:
         return self.held_allocation.tables
 
@@ -76,3 +87,5 @@ class ScheduledTokens(NamedTuple):
     start_token: int
     end_token: int
     samples: bool  # it reaches the request's last token
+    decodes: bool = False  # or it takes a share of the step's chunk
+    draft_tokens: int = 0  # the last of them, which are past the request's own

@@ -29,7 +29,8 @@ class StepTimes:
         return prompt_work(start_token, end_token, self.attention_share)
 
     def add_prompt_step(self, batch: Sequence[ScheduledTokens], elapsed_s: float) -> None:
-        self._work.add(sum(self.work(start, end) for _, start, end, _ in batch), elapsed_s)
+        work = sum(self.work(each.start_token, each.end_token) for each in batch)
+        self._work.add(work, elapsed_s)
 
     def add_decode_step(self, rows: int, elapsed_s: float) -> None:
         self.decode_step_s = (3 * (self.decode_step_s or elapsed_s) + elapsed_s) / 4

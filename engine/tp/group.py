@@ -65,9 +65,8 @@ class TPGroup:
 
     def launch(self, rows: Sequence[BatchRow], *, fenced: bool) -> Wait:
         if self._rendezvous.pipes:
-            self._send(
-                Forward([replace(r, adjustment=None) if r.adjustment else r for r in rows], fenced)
-            )
+            unadjusted = partial(replace, adjustment=None, draft_adjustments=())
+            self._send(Forward([unadjusted(r) if r.adjustment else r for r in rows], fenced))
         if fenced:
             self._executor.await_backups()
         return self.runner.launch(rows)

@@ -24,18 +24,21 @@ from engine.runner import Wait
 from engine.sampling.grammars import Grammars
 from engine.scheduler.base import Scheduler
 from engine.scheduler.request import ScheduledTokens
+from engine.speculation.proposer import Proposer
 from engine.tp.group import TPGroup
 from engine.worker.drain import Drain
 from engine.worker.flushes import Flushes
 from engine.worker.input_processor import InputProcessor
 from engine.worker.request_state import RequestState, token_message
 from engine.worker.router_streams import RouterStream, RouterStreams
+from engine.worker.speculator import Speculator
 from engine.worker.warmings import WarmingQueue
 from engine.worker.watchdog import Watchdog
 from kvstore.tiering.ops import Cancel, Op, OpStatus
 from wire import relay_pb2 as pb
 from wire import rpc
 from wire.forecast import ReuseForecast
+from wire.sampling import SampledToken
 from wire.settings import Settings
 
 SchedulerT = TypeVar("SchedulerT", bound=Scheduler)
@@ -54,16 +57,31 @@ class _Step(NamedTuple):
     wait: Wait
     launched_s: float
     scored_tokens: list[int]  # by each of `work`
+    overlapped: bool  # it was queued behind another
+
+    @property
+    def plan(self) -> list[ScheduledTokens]:
+        return [scheduled for _, scheduled in self.work]
 
     @property
     def drawing(self) -> list[tuple[RequestState, ScheduledTokens]]:
         return [(req_state, scheduled) for req_state, scheduled in self.work if scheduled.samples]
 
+    @property
+    def has_drafts(self) -> bool:
+        return any(scheduled.draft_tokens for _, scheduled in self.work)
+
 
 class BaseWorker(ABC, Generic[SchedulerT]):
     """Create it on the event loop, then await `listen` and `run`."""
 
-    def __init__(self, scheduler: SchedulerT, ranks: TPGroup, settings: Settings) -> None:
+    def __init__(
+        self,
+        scheduler: SchedulerT,
+        ranks: TPGroup,
+        settings: Settings,
+        proposer: Proposer | None = None,
+    ) -> None:
         self.scheduler = scheduler
         self._cache = scheduler.cache
         self._ranks = ranks
@@ -94,6 +112,9 @@ class BaseWorker(ABC, Generic[SchedulerT]):
         self._drain_timeout_s = settings.drain_timeout
         self._finished_s = 0.0  # when the last step did
         self._req_states: dict[str, RequestState] = {}
+        self._speculator = proposer and Speculator(
+            proposer, scheduler, self._req_states, overlaps=ranks.runner.overlaps
+        )
         # None stops the thread. Not a SimpleQueue: in Python 3.11, its `get` waits for ever if the
         # timeout runs out while the thread is off its core.
         self._inbox: Queue[Callable[[], None] | None] = Queue()
@@ -177,6 +198,9 @@ class BaseWorker(ABC, Generic[SchedulerT]):
 
         A draw that depends on the token before it is queued a round later than its forward pass.
         By then that token is known and its mask computed, and the pass is still running.
+
+        A step with drafts overlaps no other: it needs every token before it, and how many it adds
+        is known only at its end.
         """
         steps = 0
         running: _Step | None = None
@@ -189,8 +213,15 @@ class BaseWorker(ABC, Generic[SchedulerT]):
             self._cache.expire(checked_s)
             self._flushes.advance()
             self._compute_masks()
+            if running and self._speculator and self._speculator.wants_tokens_of(running.plan):
+                self._finish(running)
+                self._compute_masks()
+                running = None
             self._warmings.advance(is_idle=self._is_idle())
-            launched = self._launch(plan := self.scheduler.plan(), running)
+            plan = self.scheduler.plan()
+            if self._speculator and running is None:
+                plan = self._speculator.add_drafts(plan)
+            launched = self._launch(plan, running)
             idle = launched is None and running is None
             if running is not None:
                 self._finish(running)
@@ -209,7 +240,7 @@ class BaseWorker(ABC, Generic[SchedulerT]):
             running = launched
             if launched is not None:
                 self._record(launched)
-                if not self._ranks.runner.overlaps:
+                if launched.has_drafts or not self._ranks.runner.overlaps:
                     self._finish(launched)
                     running = None
             moved = end_check is not None and end_check()
@@ -279,7 +310,7 @@ class BaseWorker(ABC, Generic[SchedulerT]):
         rows = [req_state.row(scheduled) for req_state, scheduled in work]
         wait = self._ranks.launch(rows, fenced=fenced)
         scored_tokens = [len(row.scoring.token_ids) if row.scoring else 0 for row in rows]
-        return _Step(work, cache(wait), launched_s, scored_tokens)
+        return _Step(work, cache(wait), launched_s, scored_tokens, running is not None)
 
     def _start_ops(self) -> None:
         for order in self._cache.take_orders(time.monotonic()):
@@ -294,26 +325,45 @@ class BaseWorker(ABC, Generic[SchedulerT]):
         self._routers.store_latencies.report(op, status)
 
     def _record(self, step: _Step) -> None:
+        """All that is known of a step before its draws are."""
         for req_state, scheduled in step.work:
-            if not req_state.released:  # by a stop token from the step before
+            # A stop token from the step before may have released it.
+            if not (scheduled.draft_tokens or req_state.released):
                 self.scheduler.record(scheduled)
-        for draw_index, (req_state, _) in enumerate(step.drawing):
-            req_state.anticipate(draw_index)
+        if self._ranks.runner.overlaps and not step.has_drafts:
+            for draw_index, (req_state, _) in enumerate(step.drawing):
+                req_state.anticipate(draw_index)
 
     def _finish(self, step: _Step) -> None:
-        tokens = step.wait()
+        tokens = iter(step.wait())
         now_s = self.scheduler.now_s = time.monotonic()
         elapsed_s = now_s - max(step.launched_s, self._finished_s)
-        self.scheduler.step_took([scheduled for _, scheduled in step.work], elapsed_s)
+        plan, drawing = step.plan, step.drawing
+        if self._speculator:  # routers and tenants' shares go by a step without drafts
+            elapsed_s /= self._speculator.step_finished(plan, overlapped=step.overlapped)
+        self.scheduler.step_took(plan, elapsed_s)
         self._finished_s = now_s
-        drawing = step.drawing
-        scored = islice(tokens, len(drawing), None)
+        drawn = [list(islice(tokens, 1 + scheduled.draft_tokens)) for _, scheduled in drawing]
         for (req_state, scheduled), count in zip(step.work, step.scored_tokens, strict=True):
             if count:
-                req_state.take_scores(scheduled, list(islice(scored, count)))
-        for (req_state, scheduled), token in zip(drawing, tokens[: len(drawing)], strict=True):
-            if req_state.awaits(scheduled):
-                self._sampled(req_state, token_message(token))
+                req_state.take_scores(scheduled, list(islice(tokens, count)))
+        for (req_state, scheduled), own in zip(drawing, drawn, strict=True):
+            if scheduled.draft_tokens:
+                self._verify(req_state, scheduled, own)
+            elif req_state.awaits(scheduled):
+                self._sampled(req_state, token_message(own[0]))
+
+    def _verify(
+        self, req_state: RequestState, scheduled: ScheduledTokens, drawn: list[SampledToken]
+    ) -> None:
+        accepted_tokens = req_state.accepted_tokens(drawn)
+        for token in drawn[:accepted_tokens]:
+            self._sampled(req_state, token_message(token))
+            if req_state.released:  # its grammar has given up
+                return
+        # After the tokens that key its pages, and before the one that may end the request.
+        self.scheduler.drafts.record(scheduled, accepted_tokens)
+        self._sampled(req_state, token_message(drawn[accepted_tokens]))
 
     def _handle_command(self, router: RouterStream, command: pb.Command) -> None:
         for submit in command.submit:

@@ -40,7 +40,7 @@ class LoadReporter:
         scheduler, times = self._scheduler, self._scheduler.step_times
         stepping = {
             request: times.work(start, end)
-            for request, start, end, _ in plan
+            for request, start, end, *_ in plan
             if start < request.prompt_tokens and not request.warms
         }
         started = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import takewhile
 
 from engine.batch import BatchRow, Scoring, previous_draw
 from engine.sampling.grammars import Grammar
@@ -27,9 +28,10 @@ class RequestState:
         self.prefill_address = submit.prefill_address
         self.grammar = grammar
         self._unhurried = submit.unhurried
-        self._token_ids = list(submit.prompt)
+        self.token_ids = list(submit.prompt)
         self._stop_token_ids = frozenset(submit.stop_token_ids)
         self._page_size = info.page_size
+        self._vocab_size = info.vocab_size
         self._root_key = root_key(info.chain_seed, submit.cache_salt)
         asked = submit.sampling
         self._sampling = SamplingParams(
@@ -40,14 +42,14 @@ class RequestState:
             seed=asked.seed,
             top_logprobs=asked.top_logprobs if asked.HasField("top_logprobs") else None,
         )
-        keys = page_keys(self._root_key, self._token_ids, self._page_size)
+        keys = page_keys(self._root_key, self.token_ids, self._page_size)
         tenant = (
             TenantShare(submit.tenant, submit.tenant_weight) if submit.tenant else DEFAULT_SHARE
         )
         outlook = ReuseOutlook(ReuseForecast.from_message(submit.forecast))
         self.request = Request(
             submit.request_id,
-            len(self._token_ids),
+            len(self.token_ids),
             submit.max_tokens,
             keys,
             submit.priority,
@@ -60,6 +62,8 @@ class RequestState:
             self._logits_processor = LogitsProcessor(submit, info.vocab_size, grammar)
         self._scored: list[SampledToken] = []
         self._draw_index = 0  # of the token that is counted but not yet known
+        self._draft_ids: list[int] = []  # of the next step, if that has draft tokens
+        self._draft_adjustments: list[LogitsAdjustment] = []
 
     @property
     def released(self) -> bool:
@@ -67,7 +71,7 @@ class RequestState:
 
     @property
     def has_output(self) -> bool:
-        return len(self._token_ids) > self.request.prompt_tokens
+        return len(self.token_ids) > self.request.prompt_tokens
 
     @property
     def is_unhurried(self) -> bool:
@@ -85,15 +89,31 @@ class RequestState:
             scored=map(token_message, self._scored),
         )
 
+    def set_draft(self, token_ids: Sequence[int]) -> int:
+        """Returns how many of them the answer could go on after. All its tokens must be known."""
+        stops, vocab_size = self._stop_token_ids, self._vocab_size
+        self._draft_ids = list(takewhile(lambda t: t < vocab_size and t not in stops, token_ids))
+        if self._logits_processor is None:
+            return len(self._draft_ids)
+        self._draft_adjustments = self._logits_processor.along(self._draft_ids, len(self.token_ids))
+        return len(self._draft_adjustments)
+
+    def accepted_tokens(self, drawn: Sequence[SampledToken]) -> int:
+        """How many of its draft the step's draws agree with. The draw after those is right too."""
+        differing = (at for at, token in enumerate(drawn[:-1]) if token.id != self._draft_ids[at])
+        return next(differing, len(drawn) - 1)
+
     def row(self, scheduled: ScheduledTokens) -> BatchRow:
-        token_ids = self._token_ids[scheduled.start_token : scheduled.end_token]
-        if scheduled.end_token > len(self._token_ids):
+        draft_tokens = scheduled.draft_tokens
+        own_end = scheduled.end_token - draft_tokens
+        token_ids = self.token_ids[scheduled.start_token : own_end] + self._draft_ids[:draft_tokens]
+        if own_end > len(self.token_ids):
             token_ids.append(previous_draw(self._draw_index))
         tables = self.request.tables
         state = tables.get(STATE)
         scoring = None
         if self.request.scores:
-            following = self._token_ids[scheduled.start_token + 1 : scheduled.end_token + 1]
+            following = self.token_ids[scheduled.start_token + 1 : scheduled.end_token + 1]
             scoring = Scoring(following, self._sampling.top_logprobs or 0)
         return BatchRow(
             token_ids,
@@ -102,8 +122,10 @@ class RequestState:
             self._sampling if scheduled.samples else None,
             tables.get(WINDOW, ()),
             (state[0], state[1]) if state else None,
-            self._adjustment(scheduled.end_token) if scheduled.samples else None,
+            self._adjustment(own_end) if scheduled.samples else None,
             scoring,
+            draft_tokens,
+            self._draft_adjustments[:draft_tokens],
         )
 
     def take_scores(self, scheduled: ScheduledTokens, tokens: Sequence[SampledToken]) -> None:
@@ -112,7 +134,7 @@ class RequestState:
 
     def awaits(self, scheduled: ScheduledTokens) -> bool:
         """Whether its draw is the next token. After a retraction, two steps may draw the same."""
-        return not self.released and scheduled.end_token == len(self._token_ids)
+        return not self.released and scheduled.end_token == len(self.token_ids)
 
     def anticipate(self, draw_index: int) -> None:
         """Counts the token that the running step draws, so that the next step can be planned.
@@ -130,11 +152,11 @@ class RequestState:
         """
         request = self.request
         request.scores, self._scored = False, []
-        self._token_ids.append(token_id)
-        request.output_tokens = len(self._token_ids) - request.prompt_tokens
+        self.token_ids.append(token_id)
+        request.output_tokens = len(self.token_ids) - request.prompt_tokens
         if request.total_tokens % self._page_size == 0:
             parent = request.keys[-1] if request.keys else self._root_key
-            request.keys += page_keys(parent, self._token_ids[-self._page_size :], self._page_size)
+            request.keys += page_keys(parent, self.token_ids[-self._page_size :], self._page_size)
         if token_id in self._stop_token_ids:
             return pb.STOP
         if self._logits_processor:
@@ -148,7 +170,7 @@ class RequestState:
     ) -> LogitsAdjustment | Callable[[], LogitsAdjustment | None] | None:
         if self._logits_processor is None:
             return None
-        if position > len(self._token_ids) and self._logits_processor.needs_last_token:
+        if position > len(self.token_ids) and self._logits_processor.needs_last_token:
             return partial(self._late_adjustment, self._logits_processor, position)
         return self._logits_processor.at(position)
 
@@ -157,7 +179,7 @@ class RequestState:
     ) -> LogitsAdjustment | None:
         if self.released:  # since the step was launched, so nobody takes its draw
             return None
-        assert position == len(self._token_ids)
+        assert position == len(self.token_ids)
         return processor.at(position)
 
 

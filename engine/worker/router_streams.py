@@ -171,6 +171,8 @@ class RouterStreams:
             draining=self.draining,
             steps=steps,
             retractions=self._scheduler.retractions,
+            accepted_tokens=self._scheduler.drafts.accepted_tokens,
+            rejected_tokens=self._scheduler.drafts.rejected_tokens,
             event_collectives=event_collectives,
             store_errors=self._scheduler.cache.store_errors,
             store_latencies=self.store_latencies.by_operation,

@@ -28,6 +28,7 @@ class HybridAllocation:
     tenant: CacheTenant
     slots: dict[int, HybridSlot] = field(default_factory=dict)  # by position
     table: list[int] = field(default_factory=list)  # the page table for its next step
+    draft_source: HybridSlot | None = None  # during a step with a draft, the state before it
     reserved_pages: int = 0  # the most that it may hold between steps
     receiving: bool = False  # a hand-off is filling them, so the tree must not have them
     first_page: int = 0  # it has unlocked those before this position
@@ -80,6 +81,20 @@ class HybridComponent(ABC):
     @abstractmethod
     def transfer_positions(self, tokens: int) -> range:
         """The positions that another worker needs to go on after that many tokens."""
+
+    # ---- Drafts, as in CacheManager
+
+    @abstractmethod
+    def draft_limit(self, start_token: int) -> int: ...
+
+    @abstractmethod
+    def can_draft(self) -> bool: ...
+
+    @abstractmethod
+    def begin_draft(self, alloc: HybridAllocation, start_token: int, end_token: int) -> None: ...
+
+    @abstractmethod
+    def end_draft(self, alloc: HybridAllocation, start_token: int, *, is_whole: bool) -> None: ...
 
     # ---- Matching
 
@@ -185,7 +200,7 @@ class HybridComponent(ABC):
     def release(self, alloc: HybridAllocation) -> None:
         self._allocs.remove(alloc)
         self._reserved_pages -= alloc.reserved_pages
-        for slot in alloc.slots.values():
+        for slot in filter(None, (*alloc.slots.values(), alloc.draft_source)):
             self.device.unlock(slot)
 
     # ---- Eviction
@@ -309,7 +324,7 @@ class SlidingWindowComponent(HybridComponent):
     needs_step_ends = False
 
     def most_pages(self, total_pages: float) -> int:
-        # The window behind its last whole page, the page being filled, and one more for a chunk.
+        # The window behind its last whole page, the page being filled, and one for a longer step.
         return int(min(self.sizes.reach_pages + 2, total_pages))
 
     def prepare(self, alloc: HybridAllocation, start_token: int, end_token: int) -> None:
@@ -323,6 +338,19 @@ class SlidingWindowComponent(HybridComponent):
     def transfer_positions(self, tokens: int) -> range:
         page_size = self.sizes.page_size
         return range(self.resume_positions(tokens // page_size).start, pages_for(tokens, page_size))
+
+    def draft_limit(self, start_token: int) -> int:
+        page_size = self.sizes.page_size
+        return (start_token // page_size + 2) * page_size  # within its reservation
+
+    def can_draft(self) -> bool:
+        return True
+
+    def begin_draft(self, alloc: HybridAllocation, start_token: int, end_token: int) -> None:
+        self.prepare(alloc, start_token, end_token)
+
+    def end_draft(self, alloc: HybridAllocation, start_token: int, *, is_whole: bool) -> None:
+        """As with full attention, the tokens that replace rejected ones overwrite their KV."""
 
 
 class RecurrentStateComponent(HybridComponent):
@@ -349,3 +377,28 @@ class RecurrentStateComponent(HybridComponent):
 
     def transfer_positions(self, tokens: int) -> range:
         return self.resume_positions(pages_for(tokens, self.sizes.page_size))
+
+    def draft_limit(self, start_token: int) -> int:
+        """A step ends with each page, as without drafts, since any may be the answer's last."""
+        page_size = self.sizes.page_size
+        return (start_token // page_size + 1) * page_size
+
+    def can_draft(self) -> bool:
+        return self.device.obtainable_pages > 0
+
+    def begin_draft(self, alloc: HybridAllocation, start_token: int, end_token: int) -> None:
+        """A state cannot forget a token, so the step writes a new page and keeps its source."""
+        if start_token % self.sizes.page_size:  # otherwise it does so anyway
+            position = start_token // self.sizes.page_size
+            alloc.draft_source = alloc.slots[position]
+            alloc.table[1] = self.allocate_slot(alloc, position).index
+
+    def end_draft(self, alloc: HybridAllocation, start_token: int, *, is_whole: bool) -> None:
+        position = start_token // self.sizes.page_size
+        source, alloc.draft_source = alloc.draft_source, None
+        if not is_whole:
+            self.device.unlock(alloc.slots.pop(position))
+            if source:
+                alloc.slots[position] = source
+        elif source:
+            self.device.unlock(source)

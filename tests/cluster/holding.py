@@ -17,7 +17,7 @@ def held_after(rig, output_tokens, hold_s=0):
     held, go = [], threading.Event()
 
     def hold_at(name, worker):
-        emit = worker._emit
+        emit, room = worker._emit, worker.scheduler.drafts.room
 
         def emit_and_hold(req_state, *args):
             emit(req_state, *args)
@@ -25,7 +25,13 @@ def held_after(rig, output_tokens, hold_s=0):
                 worker.post(go.wait)
                 held.append(name)
 
-        worker._emit = emit_and_hold
+        def room_before_the_hold(request):
+            tokens = room(request)
+            return (
+                tokens if held else max(0, min(tokens, output_tokens - request.output_tokens - 1))
+            )
+
+        worker._emit, worker.scheduler.drafts.room = emit_and_hold, room_before_the_hold
 
     for name, worker in rig.workers.items():
         if name.startswith("decode"):

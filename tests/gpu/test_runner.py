@@ -1,17 +1,19 @@
 """The whole CUDA back end: kernels, graphs, sampling, and steps queued one ahead."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
 from engine.batch import BatchRow, Scoring, previous_draw
-from engine.cuda.graphs import decode_buckets
+from engine.cuda.graphs import Bucket, decode_buckets
 from engine.cuda.runner import rehearse
 from engine.kernels.plain import PlainKernels
 from engine.model_loader.loader import LoadedModel
 from engine.runner import CpuRunner
 from engine.sampling.grammars import bits_of
 from engine.sampling.logits_processor import LogitsAdjustment
-from tests.generation import assert_references, generate, nan_pools
+from tests.generation import assert_references, generate, nan_pools, row_of
 from tests.gpu.loading import load_runner
 from tests.models import (
     TINY_VOCAB,
@@ -92,6 +94,25 @@ def test_adjustments_and_scoring_give_what_they_give_on_a_cpu(tiny_model, gpu, m
     for ours, expected in zip(on_gpu, on_cpu, strict=True):
         assert (ours.id, ours.top_ids) == (expected.id, expected.top_ids)
         assert ours.logprob == pytest.approx(expected.logprob, abs=1e-3)
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen3-next"])
+def test_a_graph_draws_after_each_draft_token_what_single_steps_draw(tmp_path, gpu, family):
+    folder = save_tiny_model(tmp_path, family)
+    runner, _ = load_runner(folder, gpu, [Bucket(True, 8, 2)], dtype="bfloat16")
+    sampling, token_ids = SamplingParams(1.0, seed=3, top_logprobs=2), [5, 6, 7]
+    adjustments = [LogitsAdjustment(None, 0, {9 + at: 4.0}, None) for at in range(3)]
+
+    def row(page, start, end, **more):
+        pages = [page, page + 1]
+        return replace(row_of(runner.model, token_ids[start:end], start, pages, sampling), **more)
+
+    singly = [runner.launch([row(1, at, at + 1, adjustment=adjustments[at])])() for at in range(3)]
+    drafted = row(3, 0, 3, adjustment=adjustments[0], draft_tokens=2)
+    *verified, _ = runner.launch(
+        [replace(drafted, draft_adjustments=adjustments[1:]), row(5, 0, 1)]
+    )()
+    assert verified == [token for [token] in singly]
 
 
 def test_a_draw_waits_for_its_adjustment_and_its_forward_pass_does_not(tmp_path, gpu):

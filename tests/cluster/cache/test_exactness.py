@@ -1,10 +1,13 @@
 """Whatever a cluster does with a request, its answer is that of a cold run alone, to the bit."""
 
+import itertools
 import random
 
 import pytest
 
+from tests.cluster.drafts import Oracle, make_drafts_free, speculated
 from tests.cluster.holding import held_after
+from tests.cluster.like_a_gpu import act_like_a_gpu
 from tests.models import FAMILIES, random_prompt
 
 DECODE_POOL_TOKENS = 320
@@ -13,11 +16,13 @@ DECODE_POOL_TOKENS = 320
 class Story:
     """One conversation, whose turns meet each mechanism. Counters prove that they did."""
 
-    def __init__(self, rig, threads, rng):
+    def __init__(self, rig, cold, oracle, threads, rng):
         self._rig, self._threads, self._rng = rig, threads, rng
+        self._cold, self._oracle, self._salts = cold, oracle, map(str, itertools.count())
         self.options = rng.choice(({}, {"temperature": 1, "seed": rng.getrandbits(32)}))
         self.options |= rng.choice(({}, {"frequency_penalty": 0.3, "repetition_penalty": 1.2}))
-        self.replies = []
+        if rig.settings.speculation == "ngram" and not oracle:  # few tokens, so that runs recur
+            self.options["logit_bias"] = {"7": 100, "8": 100, "9": 100}
         self._history = []
         self._turn()
 
@@ -39,8 +44,9 @@ class Story:
 
     def after_a_retraction(self):
         before = self._rig.metric("retractions_total")
-        for _ in range(5):  # on a busy machine, one may be nearly done before the other begins
-            self._together([self._new_tokens(1, 12) for _ in range(2)], 180)
+        # Drafts or a busy machine may let one get far ahead of the other.
+        for max_tokens in (180, 240, 300, 300, 300):
+            self._together([self._new_tokens(1, 12) for _ in range(2)], max_tokens)
             if self._rig.metric("retractions_total") > before:
                 break
         assert self._rig.metric("retractions_total") > before
@@ -55,17 +61,29 @@ class Story:
 
     def _turn(self, recoveries=0):
         prompt = self._history + self._new_tokens(16, 20)
-        reply = self._rig.complete(prompt, self._rng.randint(16, 19), stream=True, **self.options)
+        expected = self._alone(prompt, max_tokens := self._rng.randint(16, 19))
+        reply = self._rig.complete(prompt, max_tokens, stream=True, **self.options)
+        assert (reply.token_ids, reply.logprobs) == expected
         assert reply.kvrelay["recoveries"] == recoveries
         assert (reply.kvrelay["transferred_tokens"] > 0) == (self._rig.settings.prefill > 0)
         self._history = prompt + reply.token_ids
-        self.replies.append(reply)
         return reply
 
     def _together(self, prompts, max_tokens):
+        expected = [self._alone(prompt, max_tokens) for prompt in prompts]
         replies = self._rig.together(self._threads, prompts, max_tokens, **self.options)
-        self.replies += replies
+        assert [(reply.token_ids, reply.logprobs) for reply in replies] == expected
         return replies
+
+    def _alone(self, prompt, max_tokens):
+        options = {"cache_salt": next(self._salts), **self.options}
+        alone = self._cold.complete(prompt, max_tokens, **options)
+        assert alone.cached_tokens == 0
+        scored = self._cold.complete(prompt + alone.token_ids, 0, echo=True, **options)
+        assert scored.logprobs[len(prompt) :] == alone.logprobs
+        if self._oracle:
+            self._oracle.learn(alone)
+        return alone.token_ids, alone.logprobs
 
     def _new_tokens(self, least, most):
         return random_prompt(self._rng.random(), self._rng.randint(least, most))
@@ -79,16 +97,23 @@ EVENTS = [
     Story.after_a_retraction,
     Story.after_a_lost_worker,
 ]
-CASES = [(family, dtype, 1, 1) for family in FAMILIES for dtype in ("bfloat16", "float32")]
-CASES += [("gpt-oss", "float16", 2, 1), ("qwen3-next", "bfloat16", 4, 1)]
-CASES += [("gemma3", "float16", 1, 0), ("qwen3-next", "float16", 1, 0)]
+# With "mixed", each step has some requests with right drafts, some with wrong ones, some with none.
+CASES = [(family, "bfloat16", 1, 1, "mixed") for family in FAMILIES]
+CASES += [(family, "float32", 1, 1, ("ngram", "off")[at % 2]) for at, family in enumerate(FAMILIES)]
+CASES += [("gpt-oss", "float16", 2, 1, "mixed"), ("qwen3-next", "bfloat16", 4, 1, "mixed")]
+CASES += [("gemma3", "float16", 1, 0, "like-a-gpu"), ("qwen3-next", "float16", 1, 0, "like-a-gpu")]
 
 
-@pytest.mark.parametrize(("family", "dtype", "ranks", "prefill_workers"), CASES)
-def test_no_hit_hand_off_or_failure_changes_a_logprob(
-    make_rig, files, threads, family, dtype, ranks, prefill_workers
+@pytest.mark.parametrize(("family", "dtype", "ranks", "prefill_workers", "drafts"), CASES)
+def test_no_hit_hand_off_draft_or_failure_changes_a_logprob(
+    make_rig, files, threads, monkeypatch, family, dtype, ranks, prefill_workers, drafts
 ):
     rng = random.Random(f"{family} {dtype}")
+    cold = make_rig(family, dtype=dtype, prefill=0, decode_tp=ranks, speculation="off")
+    make_drafts_free(monkeypatch)
+    oracle = None if drafts in ("ngram", "off") else Oracle(monkeypatch)
+    if drafts == "like-a-gpu":
+        act_like_a_gpu(monkeypatch)
     rig = make_rig(
         family,
         dtype=dtype,
@@ -99,17 +124,11 @@ def test_no_hit_hand_off_or_failure_changes_a_logprob(
         page_size=rng.choice((4, 8, 16)),
         chunk_tokens=rng.randint(1, rng.choice((4, 64))),
         threads=rng.randint(1, 3),
+        speculation="off" if drafts == "off" else "ngram",
         **files,
     )
-    story = Story(rig, threads, rng)
+    story, most = Story(rig, cold, oracle, threads, rng), 0
     for event in rng.sample(EVENTS, len(EVENTS)):
         event(story)
-
-    cold = make_rig(family, dtype=dtype, prefill=0, decode_tp=ranks)
-    for salt, reply in enumerate(story.replies):
-        options = {"cache_salt": str(salt), **story.options}
-        alone = cold.complete(reply.prompt, len(reply.token_ids), **options)
-        assert alone.cached_tokens == 0
-        assert (alone.token_ids, alone.logprobs) == (reply.token_ids, reply.logprobs)
-        scored = cold.complete(reply.prompt + reply.token_ids, 0, echo=True, **options)
-        assert scored.logprobs[len(reply.prompt) :] == reply.logprobs
+        most = max(most, min(speculated(rig)))  # a worker's counters end with it
+    assert (most > 0) == (drafts != "off")

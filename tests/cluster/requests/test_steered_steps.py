@@ -28,7 +28,7 @@ def answers(replies):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_they_take_a_step_a_token_and_answer_as_on_a_cpu(make_rig, threads, monkeypatch, ranks):
-    settings = {"prefill": 0, "decode_tp": ranks, "host_cache_tokens": 0}
+    settings = {"prefill": 0, "decode_tp": ranks, "host_cache_tokens": 0, "speculation": "off"}
     on_cpu = make_rig(**settings)
     expected = [on_cpu.complete(PROMPTS[0], 40, **options) for options in MIXED]
     act_like_a_gpu(monkeypatch)

@@ -46,7 +46,7 @@ class Worker:
             self.scheduler.record(scheduled)
             if scheduled.samples:
                 self.draw(scheduled.request)
-        tokens = {request: end - start for request, start, end, _ in plan}
+        tokens = {request: end - start for request, start, end, *_ in plan}
         for request, each in tokens.items():
             self.computed.update({request: each, request.tenant: each})
         return tokens

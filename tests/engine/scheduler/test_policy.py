@@ -389,6 +389,6 @@ def test_speeds_are_measured_and_small_prompts_hardly_move_them():
         [scheduled] = scheduler.plan()
         scheduler.step_took([scheduled], elapsed_s)
         scheduler.release(request)
-    scheduler.step_took([scheduled._replace(start_token=3)], 0.02)
+    scheduler.step_took([scheduled._replace(start_token=3, decodes=True)], 0.02)
     scheduler.transfer_took(100, 0.5)
     assert scheduler.speeds() == pytest.approx((0.00104, 0, 0, 0.005, 0.02), rel=0.01)

@@ -323,7 +323,7 @@ def decoding_worker(rows, row_s):
     requests = [worker.add(2, tenant, 99) for tenant, count in rows.items() for _ in range(count)]
     worker.step()
     for count in [1] + [40] * 30:
-        batch = [ScheduledTokens(requests[0], 2, 3, True)] * count
+        batch = [ScheduledTokens(requests[0], 2, 3, True, decodes=True)] * count
         worker.scheduler.step_took(batch, 0.001 + count * row_s)
     return worker, requests
 

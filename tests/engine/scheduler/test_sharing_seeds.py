@@ -83,7 +83,9 @@ class Run:
         assert sum(tokens for tokens in step.values() if tokens > 1) <= self.chunk_tokens
         assert all(step.values())
         if step:
-            batch = [ScheduledTokens(request, 0, tokens, False) for request, tokens in step.items()]
+            batch = [
+                ScheduledTokens(r, 0, tokens, False, tokens == 1) for r, tokens in step.items()
+            ]
             scheduler.step_took(batch, 0.01 * sum(step.values()) ** 3)  # so that rows take turns
             scheduler.cache.take_fence()
         self.ops += scheduler.cache.take_orders(scheduler.now_s)

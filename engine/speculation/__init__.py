@@ -1,0 +1,1 @@
+"""Speculative decoding: guesses at the next tokens, which a step checks along with its own."""

@@ -1,0 +1,141 @@
+"""Adds drafts to a worker's steps, where what it has measured says that they pay.
+
+A step draws a token after each draft token too, exactly as later steps would have. So a draft only
+decides how many of the step's draws are kept: those up to the first that differs from it.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from engine.batch import most_draws
+from engine.scheduler.base import Scheduler
+from engine.scheduler.request import ScheduledTokens
+from engine.speculation.cost import DraftCost, StepShape
+from engine.speculation.lengths import draft_lengths
+from engine.speculation.proposer import Draft, Proposer
+from engine.worker.request_state import RequestState
+
+MOST_DRAFT_TOKENS = 31  # with the request's own token, they fill a CUDA graph's bucket
+# While no draft pays, a large batch is looked at less often: so many rows a step, on average.
+_PROPOSED_ROWS_PER_STEP = 32
+# After a GPU was made to wait for drafts that did not come.
+_REST_STEPS = 4
+
+
+class Speculator:
+    def __init__(
+        self,
+        proposer: Proposer,
+        scheduler: Scheduler,
+        req_states: Mapping[str, RequestState],
+        *,
+        overlaps: bool,
+    ) -> None:
+        """`req_states` is the worker's own, by id, and `overlaps` its runner's."""
+        self._proposer = proposer
+        self._scheduler = scheduler
+        self._req_states = req_states
+        self._overlaps = overlaps
+        self._costs: dict[int, DraftCost] = {}  # by class of batch size
+        self._rest_steps = 0
+        self._has_stalled = False  # for the next step's drafts
+        # Of the last step. Its time runs from the end of the one before, so drafting is in it.
+        self._batch: tuple[int, str] | None = None
+        self._shape = StepShape(0)
+        self._finished_s = self._elapsed_s = 0.0
+
+    def wants_tokens_of(self, running: Sequence[ScheduledTokens]) -> bool:
+        """Whether to wait for the running step before planning the next, so that it can draft.
+
+        The GPU would then wait for its host twice: before the step with drafts, and after it.
+        """
+        self._has_stalled = any(self._choose(running, unknown_tokens=1, stalls=2))
+        return self._has_stalled
+
+    def add_drafts(self, plan: list[ScheduledTokens]) -> list[ScheduledTokens]:
+        """Every earlier step must have finished."""
+        if any(drafts := self._choose(plan, unknown_tokens=0, stalls=int(self._overlaps))):
+            plan = list(map(self._with_draft, plan, drafts))
+        if self._has_stalled and not any(each.draft_tokens for each in plan):
+            self._rest_steps = max(self._rest_steps, _REST_STEPS)
+        self._has_stalled = False
+        return plan
+
+    def step_finished(self, plan: Sequence[ScheduledTokens], *, overlapped: bool) -> float:
+        """Returns how many times as long as a step without drafts it is expected to have taken."""
+        now_s, rows = self._scheduler.now_s, len(plan)
+        batch = (rows, plan[0].request.id) if all(each.decodes for each in plan) else None
+        elapsed_s = now_s - self._finished_s if batch and batch == self._batch else 0.0
+        extra_tokens = sum(each.end_token - each.start_token for each in plan) - rows
+        shape = StepShape(extra_tokens, int(self._overlaps and not overlapped))
+        cost = self._cost_for(rows)
+        if elapsed_s and self._elapsed_s:
+            cost.learn(self._shape, shape, elapsed_s / self._elapsed_s)
+        self._batch, self._shape, self._finished_s, self._elapsed_s = batch, shape, now_s, elapsed_s
+        return cost.of(StepShape(extra_tokens)) if batch else 1.0
+
+    def _choose(
+        self, plan: Sequence[ScheduledTokens], *, unknown_tokens: int, stalls: int
+    ) -> list[Sequence[int]]:
+        """Each row's draft, or none at all. A running step is drawing `unknown_tokens` of each."""
+        if self._rest_steps:
+            self._rest_steps -= 1
+            return []
+        # A step with a prompt has no arithmetic to spare.
+        if not (plan and all(each.decodes and each.request.queue for each in plan)):
+            return []
+        scheduler, rows = self._scheduler, len(plan)
+        spare_draws, cost = most_draws(scheduler.max_running_requests) - rows, self._cost_for(rows)
+        if spare_draws <= 0 or cost.needs_plain_step:
+            return []
+        req_states = [self._req_states[each.request.id] for each in plan]
+        proposed = self._proposer.propose(req_states, MOST_DRAFT_TOKENS)
+        drafts = [
+            self._usable(req_state, draft, unknown_tokens)
+            for req_state, draft in zip(req_states, proposed, strict=True)
+        ]
+        lengths = draft_lengths(
+            [draft.probabilities for draft in drafts],
+            _shares(plan),
+            lambda tokens: cost.of(StepShape(tokens, stalls)),
+            spare_draws,
+            replays=scheduler.cache.replays_after_rejection,
+        )
+        if not any(lengths):
+            self._rest_steps = (rows - 1) // _PROPOSED_ROWS_PER_STEP
+        return [draft.token_ids[:length] for draft, length in zip(drafts, lengths, strict=True)]
+
+    def _usable(self, req_state: RequestState, draft: Draft, unknown_tokens: int) -> Draft:
+        if req_state.grammar and (forced_ids := req_state.grammar.forced_tokens()):
+            draft = draft.after_forced(forced_ids[:MOST_DRAFT_TOKENS])
+        if not draft.token_ids:
+            return draft
+        kept = slice(
+            unknown_tokens, unknown_tokens + self._scheduler.drafts.room(req_state.request)
+        )
+        probabilities = list(draft.probabilities[kept])
+        if probabilities:
+            probabilities[0] *= math.prod(draft.probabilities[:unknown_tokens])
+        return Draft(draft.token_ids[kept], probabilities)
+
+    def _with_draft(self, scheduled: ScheduledTokens, token_ids: Sequence[int]) -> ScheduledTokens:
+        if not token_ids:
+            return scheduled
+        tokens = self._req_states[scheduled.request.id].set_draft(token_ids)
+        return self._scheduler.drafts.add(scheduled, tokens)
+
+    def _cost_for(self, rows: int) -> DraftCost:
+        size_class = round(2 * math.log2(rows))
+        if size_class not in self._costs:
+            self._costs[size_class] = DraftCost(rows, on_gpu=self._overlaps)
+        return self._costs[size_class]
+
+
+def _shares(plan: Sequence[ScheduledTokens]) -> list[float]:
+    """A tenant's rows divide its weight, so one with many cannot slow a step for its own gain."""
+    tenants = [each.request.tenant for each in plan]
+    rows = Counter(tenant.name for tenant in tenants)
+    weights = [tenant.weight / rows[tenant.name] for tenant in tenants]
+    total = sum(weights)
+    return [weight / total for weight in weights]
