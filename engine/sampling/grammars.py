@@ -1,11 +1,11 @@
 """Holds output to a grammar, by llguidance. The router writes the grammars, in its Lark dialect."""
 
-import contextlib
 import copy
 import random
 import re
+import threading
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -14,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 
 from engine.cores import usable_cores
+from engine.sampling.grammar_lookahead import GrammarLookahead
 from engine.scheduler.base import RequestRejected
 from wire.generation import stated_end_token_ids
 
@@ -33,8 +34,6 @@ _MOST_ROW_ITEMS = 4100  # of the parser: four for each optional property that ma
 # ordinary one takes, so a grammar has this much processor time for each, and a reserve for peaks.
 _MASK_S = 0.02
 _MASK_RESERVE_S = 1.0
-# Masks for a draft are extra work, so its end is dropped once they have taken this long.
-_DRAFT_MASKS_S = 0.005
 
 
 def bits_of(token_ids: Collection[int], vocab_size: int) -> Bits:
@@ -52,15 +51,28 @@ class Grammar:
         self._stops = np.zeros_like(own_ends)
         self._allowed: Bits | None = None
         self._overtime_s = 0.0
-        self._looks_ahead = True  # until that has proved dear
+        self._failed = threading.Event()  # for any copy of its compilation
+        self.lookahead = GrammarLookahead(None)
+
+    def copy(self) -> "Grammar":
+        """Its place is its own, but llguidance gives all copies one lexer."""
+        other = copy.copy(self)
+        other._matcher = self._matcher.deep_copy()
+        return other
 
     def fork(self, stop_ids: Collection[int], output_ids: Sequence[int]) -> "Grammar":
         """A request's own, from one that has been compiled and is never advanced."""
-        own = self._copy()
+        own = self.copy()
         own._stops = bits_of(stop_ids, 8 * len(self._stops))
         own.advance(output_ids)
         own.compute_mask()
+        own.lookahead = self.lookahead.fork(stop_ids, output_ids)
         return own
+
+    @property
+    def is_spoilt(self) -> bool:
+        """Some copy has failed, perhaps in the lexer. Then every later fork would fail too."""
+        return self._failed.is_set() or self.lookahead.is_spoilt
 
     @property
     def needs_mask(self) -> bool:
@@ -89,44 +101,10 @@ class Grammar:
         self._take_mask(np.frombuffer(self._matcher.compute_bitmask(), np.uint8))
 
     def forced_tokens(self) -> list[int]:
-        """The next tokens, for as long as it allows only one. Its mask must have been computed."""
-        if np.count_nonzero(self.allowed) > 1 or not self._looks_ahead:
-            return []
-        with self._copy_to_look_ahead() as ahead:
-            return ahead._matcher.compute_ff_tokens()
+        return self._matcher.compute_ff_tokens()
 
-    def masks_along(self, token_ids: Sequence[int]) -> list[Bits]:
-        """What it would allow after each, up to the first that it forbids or that would end it."""
-        masks: list[Bits] = []
-        if not self._looks_ahead:
-            return masks
-        until_s = time.thread_time() + _DRAFT_MASKS_S
-        with self._copy_to_look_ahead() as ahead, contextlib.suppress(RequestRejected):
-            for token_id in token_ids:
-                if not ahead.allowed[token_id // 8] >> token_id % 8 & 1:
-                    break
-                ahead.advance([token_id])
-                if ahead.is_complete:
-                    break
-                ahead.compute_mask()
-                masks.append(ahead.allowed)
-                if time.thread_time() > until_s:
-                    break
-        return masks
-
-    @contextlib.contextmanager
-    def _copy_to_look_ahead(self) -> Iterator["Grammar"]:
-        """A matcher never recovers from an error, which a wrong guess must not cause."""
-        began_s = time.thread_time()
-        yield self._copy()
-        self._looks_ahead = time.thread_time() - began_s < _MASK_S
-
-    def _copy(self) -> "Grammar":
-        other = copy.copy(self)
-        other._matcher = self._matcher.deep_copy()
-        return other
-
-    def _compute_timed_mask(self) -> None:
+    def compute_timed_mask(self) -> None:
+        """Also raises RequestRejected if its masks keep being slow."""
         began_s = time.thread_time()
         self.compute_mask()
         self._overtime_s = max(0, self._overtime_s + time.thread_time() - began_s - _MASK_S)
@@ -143,6 +121,7 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
+            self._failed.set()
             raise RequestRejected(f"{UNENFORCEABLE}: {_cause_of(self._matcher.get_error())}")
 
 
@@ -157,8 +136,9 @@ def _cause_of(error: str) -> str:
 
 
 class Grammars:
-    def __init__(self, folder: Path, vocab_size: int) -> None:
+    def __init__(self, folder: Path, vocab_size: int, *, looks_ahead: bool = False) -> None:
         """Reads the vocabulary now, since that holds the interpreter's lock for up to seconds."""
+        self._looks_ahead = looks_ahead
         self._vocab_size = vocab_size
         self._lack = ""
         self._were_slow = False  # the last masks
@@ -177,6 +157,12 @@ class Grammars:
             raise RequestRejected(
                 f"Constrained output needs the model's tokenizer.json: {self._lack}"
             )
+        grammar = self._compile(lark)
+        if self._looks_ahead:
+            grammar.lookahead = GrammarLookahead(self._compile(lark))
+        return grammar
+
+    def _compile(self, lark: str) -> Grammar:
         from llguidance import LLMatcher, LLParserLimits
 
         own_ends = [id_ for id_ in self._tokenizer.eos_tokens if id_ < self._vocab_size]
@@ -200,7 +186,7 @@ class Grammars:
                 if grammar in masks:
                     grammar._take_mask(masks[grammar])
                 else:
-                    grammar._compute_timed_mask()
+                    grammar.compute_timed_mask()
             except RequestRejected as refusal:
                 refusals[grammar] = RequestRejected(
                     str(refusal)

@@ -62,7 +62,9 @@ class LogitsProcessor:
 
         A grammar may end it early. The request's own place does not move.
         """
-        masks = self._grammar.masks_along(draft_ids) if self._grammar else [None] * len(draft_ids)
+        masks: Sequence[Bits | None] = [None] * len(draft_ids)
+        if self._grammar:
+            masks = self._grammar.lookahead.masks_along(draft_ids, self._grammar.allowed)
         ahead, adjustments = copy.copy(self), []
         ahead._counts = self._counts.copy()
         for token_id, allowed in zip(draft_ids, masks, strict=False):
@@ -76,7 +78,11 @@ class LogitsProcessor:
         """May raise RequestRejected."""
         self._penalise(token_id)
         if self._grammar:
+            # Within a draft. llguidance's limits run from mask to mask, so none may be skipped.
+            if self._grammar.needs_mask:
+                self._grammar.compute_timed_mask()
             self._grammar.advance([token_id])
+            self._grammar.lookahead.advance(token_id)
 
     def _at(self, position: int, allowed: Bits | None) -> LogitsAdjustment:
         is_early = position < self._first_end_position

@@ -103,7 +103,7 @@ class BaseWorker(ABC, Generic[SchedulerT]):
             has_store=settings.store_kind != "none",
         )
         self._routers = RouterStreams(scheduler, self._info, ranks.fallbacks)
-        self._grammars = Grammars(model.folder, model.config.vocab_size)
+        self._grammars = Grammars(model.folder, self._info.vocab_size, looks_ahead=bool(proposer))
         self._input_processor = InputProcessor(self._info, self._grammars, self.post, self._accept)
         self._flushes = Flushes(self._cache)
         self._warmings = WarmingQueue(scheduler, self._info)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import partial
+from typing import TypeGuard
 
 from engine.sampling.grammar_trial import STACK_BYTES, try_out
 from engine.sampling.grammars import UNENFORCEABLE, Grammar, Grammars
@@ -69,8 +70,8 @@ class InputProcessor:
             _reject(submit, router, cause)
         elif not (lark := submit.steering.grammar):
             self._make_req_state(submit, router, None)
-        elif (key := (submit.cache_salt, lark)) in self._compiled:
-            compiled = self._compiled[key] = self._compiled.pop(key)
+        elif _is_reusable(compiled := self._compiled.pop(key := (submit.cache_salt, lark), None)):
+            self._compiled[key] = compiled
             self._fork(submit, router, compiled)
         else:
             compilation = self._compiling.get(key) or self._begin(key)
@@ -168,6 +169,10 @@ def _run(threads: ThreadPoolExecutor, work: Callable[[], _Outcome]) -> Future[_O
         return threads.submit(outcome)
     finally:
         threading.stack_size(usual_bytes)
+
+
+def _is_reusable(compiled: _Outcome | None) -> TypeGuard[_Outcome]:
+    return isinstance(compiled, str) or (compiled is not None and not compiled.is_spoilt)
 
 
 def _reject(submit: pb.Submit, router: RouterStream, cause: str) -> None:

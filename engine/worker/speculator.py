@@ -8,6 +8,8 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from engine.batch import most_draws
 from engine.scheduler.base import Scheduler
 from engine.scheduler.request import ScheduledTokens
@@ -107,8 +109,11 @@ class Speculator:
         return [draft.token_ids[:length] for draft, length in zip(drafts, lengths, strict=True)]
 
     def _usable(self, req_state: RequestState, draft: Draft, unknown_tokens: int) -> Draft:
-        if req_state.grammar and (forced_ids := req_state.grammar.forced_tokens()):
-            draft = draft.after_forced(forced_ids[:MOST_DRAFT_TOKENS])
+        if grammar := req_state.grammar:
+            if not grammar.lookahead:
+                return Draft()
+            if np.count_nonzero(grammar.allowed) == 1:  # or it forces nothing
+                draft = draft.after_forced(grammar.lookahead.forced_tokens()[:MOST_DRAFT_TOKENS])
         if not draft.token_ids:
             return draft
         kept = slice(

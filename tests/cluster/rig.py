@@ -24,6 +24,8 @@ from wire.settings import Settings
 POOL_TOKENS = 2048
 DEFAULTS = {"dtype": "float32", "threads": 1, "store": "none", "host_cache_tokens": 1024}
 DEFAULTS |= {"disaggregation": "always", "cluster_secret": "of the rig"}
+# Drafts follow measured times, so they would make step counts and races differ from run to run.
+DEFAULTS |= {"speculation": "off"}
 
 
 @functools.cache

@@ -109,7 +109,7 @@ def test_no_hit_hand_off_draft_or_failure_changes_a_logprob(
     make_rig, files, threads, monkeypatch, family, dtype, ranks, prefill_workers, drafts
 ):
     rng = random.Random(f"{family} {dtype}")
-    cold = make_rig(family, dtype=dtype, prefill=0, decode_tp=ranks, speculation="off")
+    cold = make_rig(family, dtype=dtype, prefill=0, decode_tp=ranks)
     make_drafts_free(monkeypatch)
     oracle = None if drafts in ("ngram", "off") else Oracle(monkeypatch)
     if drafts == "like-a-gpu":

@@ -13,6 +13,8 @@ from tests.observing import wait_until
 
 PROMPTS = [random_prompt(seed, 8) for seed in range(3)]
 ENDS = {"logit_bias": {str(TINY_END_TOKEN): 100}, "min_tokens": 25, "ignore_eos": False}
+# Its first masks are easy.
+DEAR_LATER = {"type": "string", "pattern": "^" + "[yz]" * 20 + "[a-z]?" * 1500 + "x$"}
 MIXED = [
     {},
     ALL,
@@ -28,7 +30,7 @@ def answers(replies):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_they_take_a_step_a_token_and_answer_as_on_a_cpu(make_rig, threads, monkeypatch, ranks):
-    settings = {"prefill": 0, "decode_tp": ranks, "host_cache_tokens": 0, "speculation": "off"}
+    settings = {"prefill": 0, "decode_tp": ranks, "host_cache_tokens": 0}
     on_cpu = make_rig(**settings)
     expected = [on_cpu.complete(PROMPTS[0], 40, **options) for options in MIXED]
     act_like_a_gpu(monkeypatch)
@@ -83,10 +85,9 @@ def test_a_grammar_that_proves_too_complex_ends_only_its_request(make_rig, threa
     rig, sound = make_rig(prefill=0), held_to(digits(90))
     expected = rig.complete(PROMPTS[0], 300, **sound)
     beside = threads.submit(rig.complete, PROMPTS[0], 300, **sound)
-    # Its first masks are easy.
-    dear = {"type": "string", "pattern": "^" + "[yz]" * 20 + "[a-z]?" * 1500 + "x$"}
     with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
-        rig.complete(PROMPTS[1], 300, **held_to(dear))
+        rig.complete(PROMPTS[1], 300, **held_to(DEAR_LATER))
     assert len(refused) == 1
     assert answers([beside.result()]) == answers([expected])
+    assert rig.complete(PROMPTS[1], 10, **held_to(DEAR_LATER)).finish_reason == "length"
     rig.assert_drained()
