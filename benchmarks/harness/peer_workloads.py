@@ -1,4 +1,4 @@
-"""The workloads on which kvrelay meets llama.cpp. Each takes a server, and a seed for prompts."""
+"""The workloads on which kvrelay meets its peers. Each takes a server, and a seed for prompts."""
 
 import asyncio
 import json
@@ -34,11 +34,12 @@ class Flags(NamedTuple):
 
 class Workload(NamedTuple):
     title: str
-    goal: float  # the peer's time over ours
+    goal: float  # llama.cpp's time over ours
     flags: Flags
     time_s: Callable[[httpx.Client, int], float]
     figure: Callable[[float], float]  # from that time
     work: Callable[[ModelConfig], Work]
+    share_goal: float | None = None  # of the machine's limit
 
 
 def _timed_s(client: httpx.Client, prompts: list[list[int]], tokens: int, cached: int) -> float:
@@ -46,7 +47,8 @@ def _timed_s(client: httpx.Client, prompts: list[list[int]], tokens: int, cached
         started_s = time.perf_counter()
         replies = list(threads.map(lambda prompt: complete(client, prompt, tokens), prompts))
         elapsed_s = time.perf_counter() - started_s
-    hits = {reply["usage"]["prompt_tokens_details"]["cached_tokens"] for reply in replies}
+    details = (reply["usage"]["prompt_tokens_details"] for reply in replies)
+    hits = {each["cached_tokens"] if each else 0 for each in details}  # vLLM may leave out a 0
     if hits != {cached}:
         raise RuntimeError(f"{client.base_url} found {hits} tokens cached, and not {cached}")
     return elapsed_s
@@ -135,17 +137,18 @@ _ONE_WORKER = Flags(("--prefill=0",), ("-np", f"{STREAMS}", "-c", f"{2 * STREAMS
 _TWO_ROLES = tuple(f"--{role}-cache-tokens={CHAT_CACHE_TOKENS}" for role in ("prefill", "decode"))
 _ONE_STREAM = Workload(
     "Decode of one stream, tokens/s",
-    1.2,
+    1.6,
     _ONE_WORKER,
     _one_stream_s,
     lambda time_s: ONE_STREAM_TOKENS / time_s,
     lambda config: Work(0, ONE_STREAM_TOKENS * step_bytes(config, 1, ONE_STREAM_TOKENS / 2)),
+    share_goal=0.75,
 )
 
 WORKLOADS = {
     "prefill": Workload(
         "Prefill of 1,024 tokens, tokens/s",
-        1.15,
+        1.6,
         _ONE_WORKER,
         _prefill_s,
         lambda time_s: PROMPT_TOKENS / time_s,
@@ -155,20 +158,22 @@ WORKLOADS = {
     "streamed": _ONE_STREAM._replace(
         title="The same with stream: true, tokens/s",
         time_s=lambda client, seed: asyncio.run(_streamed_s(client, seed)),
+        share_goal=None,
     ),
     "eight-streams": Workload(
         "Decode of eight streams at 1k context, tokens/s",
-        1.8,
+        4,
         _ONE_WORKER,
         _eight_streams_s,
         lambda time_s: STREAMS * STREAM_TOKENS / time_s,
         lambda config: Work(
             0, STREAM_TOKENS * step_bytes(config, STREAMS, PROMPT_TOKENS + STREAM_TOKENS / 2)
         ),
+        share_goal=0.55,
     ),
     "chat": Workload(
         "Chat, turns a minute",
-        1.3,
+        1.7,
         Flags(_TWO_ROLES, ("-np", f"{IN_FLIGHT}", "-c", f"{CHAT_CACHE_TOKENS}")),
         _chat_s,
         lambda time_s: 60 * CONVERSATIONS * TURNS / time_s,

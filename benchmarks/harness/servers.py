@@ -1,12 +1,13 @@
 """Starts a server on loopback for the length of a benchmark."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,7 +31,10 @@ class Server(NamedTuple):
 
 @contextlib.contextmanager
 def running(
-    command: Sequence[str], ready_path: str, log_path: Path | None = None
+    command: Sequence[str],
+    ready_path: str,
+    log_path: Path | None = None,
+    environ: Mapping[str, str] | None = None,
 ) -> Iterator[Server]:
     """Runs `command` with --host and --port added, and yields once `ready_path` answers 200."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -39,7 +43,10 @@ def running(
         log_path.open("w+") if log_path else tempfile.TemporaryFile("w+") as log,
         httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client,
         subprocess.Popen(
-            [*command, "--host", "127.0.0.1", "--port", str(port)], stdout=log, stderr=log
+            [*command, "--host", "127.0.0.1", "--port", str(port)],
+            stdout=log,
+            stderr=log,
+            env={**os.environ, **(environ or {})},
         ) as process,
     ):
         try:
@@ -61,11 +68,15 @@ def running(
 def running_kvrelay(
     *flags: str, store: str = "file", command: str = KVRELAY, log_path: Path | None = None
 ) -> Iterator[Server]:
-    """With a store of its own, so that no run finds an earlier one's pages."""
+    """With a store of its own, so that no run finds an earlier one's pages.
+
+    It speculates only if `flags` say so: answers to random prompts loop, which would flatter it.
+    """
+    environ = {"KVRELAY_SPECULATION": "off"}  # an older release would refuse the flag
     with tempfile.TemporaryDirectory() as folder:
         place = ["--store-path", folder] if store == "file" else []
         serve = [command, "serve", *flags, "--store", store, *place]
-        with running(serve, "/ready", log_path) as server:
+        with running(serve, "/ready", log_path, environ) as server:
             yield server
 
 

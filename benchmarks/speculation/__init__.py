@@ -1,0 +1,1 @@
+"""What speculation gains on a rewritten file, and what it costs on novel text."""
