@@ -6,6 +6,7 @@ moves it only where two candidates all but tie.
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
@@ -28,6 +29,10 @@ GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 NOISE_SPAN = 41.0
 # Below this, dividing would overflow, and the draw is greedy in all but name.
 _LOWEST_TEMPERATURE = 1e-6
+# Noise is above -3.61, and below 5.55 unless its first 8 bits are set. So a token that is this far
+# below the best one can be drawn only with those bits.
+_LONG_SHOT_GAP = 9.25
+_LONG_SHOT_BITS = np.uint64(0xFF << 56)
 
 
 def sample(
@@ -68,18 +73,36 @@ def gumbel_noise(seed: int, position: int, token_ids: _Ids) -> npt.NDArray[np.fl
 
 
 def _mix(x: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
-    """SplitMix64's output function."""
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    """SplitMix64's output function. It overwrites `x`."""
+    x = _mix_first_bits(x)
     return x ^ (x >> np.uint64(31))
+
+
+def _mix_first_bits(x: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
+    """Its first 31 bits are those of `_mix`."""
+    x ^= x >> np.uint64(30)
+    x *= np.uint64(0xBF58476D1CE4E5B9)
+    x ^= x >> np.uint64(27)
+    x *= np.uint64(0x94D049BB133111EB)
+    return x
+
+
+@functools.cache
+def _token_offsets(vocab_size: int) -> npt.NDArray[np.uint64]:
+    return np.arange(1, vocab_size + 1, dtype=np.uint64) * GOLDEN
 
 
 def _draw(logits: _Floats, sampling: SamplingParams, position: int) -> int:
     if is_greedy(sampling):
         return int(logits.argmax())
     scores = (logits - logits.max()) / np.float32(sampling.temperature)
+    lowest = lowest_kept(scores, sampling)
     # Not `>=`: should the model yield NaN, there must still be a candidate.
-    candidates = np.flatnonzero(~(scores < lowest_kept(scores, sampling)))
+    candidates = np.flatnonzero(~(scores < max(lowest, -_LONG_SHOT_GAP)))
+    if lowest < -_LONG_SHOT_GAP:  # which spares most of the vocabulary its two logarithms
+        bits = _mix_first_bits(noise_stream(sampling.seed, position) + _token_offsets(len(scores)))
+        lucky = np.flatnonzero(bits >= _LONG_SHOT_BITS)
+        candidates = np.sort(np.concatenate([candidates, lucky[scores[lucky] >= lowest]]))
     noise = gumbel_noise(sampling.seed, position, candidates)
     return int(candidates[(scores[candidates] + noise).argmax()])
 
@@ -89,13 +112,21 @@ def lowest_kept(scores: _Floats, sampling: SamplingParams) -> float:
     lowest = -NOISE_SPAN
     if 0 < sampling.top_k < len(scores):
         lowest = max(lowest, float(np.partition(scores, -sampling.top_k)[-sampling.top_k]))
+        scores = scores[~(scores < lowest)]
     if sampling.top_p < 1:
-        ranked = np.sort(scores[~(scores < lowest)])[::-1]
-        mass = np.exp(ranked).cumsum(dtype=np.float64)
-        lowest = float(ranked[np.searchsorted(mass, sampling.top_p * mass[-1])])
+        lowest = max(lowest, _nucleus_end(scores, sampling.top_p))
     if sampling.min_p > 0:
         lowest = max(lowest, math.log(sampling.min_p))
     return lowest
+
+
+def _nucleus_end(scores: _Floats, top_p: float) -> float:
+    total = float(np.exp(np.maximum(scores, np.float32(-NOISE_SPAN))).sum(dtype=np.float64))
+    # All the tokens below this weigh less than top-p leaves out, so they need no sorting.
+    least = math.log((1 - top_p) * total / len(scores))
+    ranked = np.sort(scores[~(scores < least)])[::-1]
+    mass = np.exp(ranked).cumsum(dtype=np.float64)
+    return float(ranked[np.searchsorted(mass[:-1], top_p * total)])
 
 
 def _describe(logits: _Floats, token_id: int, top_logprobs: int | None) -> SampledToken:

@@ -232,10 +232,8 @@ class BaseWorker(ABC, Generic[SchedulerT]):
             checked_s = time.monotonic()
             end_check = self._ranks.begin_check()
             steps += bool(launched or end_check)
-            unhurried = bool(launched) and all(
-                req_state.is_unhurried for req_state in self._req_states.values()
-            )
             req_states = self._req_states.values()
+            unhurried = all(req_state.is_unhurried for req_state in req_states)
             self._routers.publish(plan, req_states, steps, self._ranks.collectives, unhurried)
             running = launched
             if launched is not None:

@@ -17,8 +17,8 @@ from wire.keys import PageKey
 from wire.metrics import STORE_LATENCY_BOUNDS_S, STORE_OPERATIONS
 from wire.reports import KVEvents, PageLocations
 
-# How long tokens that nobody waits for may be held back, to go in one update. An update costs a
-# worker and its router about a tenth of a small model's step on a CPU.
+# While the same requests go on decoding, statistics and tokens that nobody waits for are held back
+# this long. A full update costs a worker and its router about a tenth of a small model's CPU step.
 HOLD_S = 0.1
 
 _OPERATIONS: dict[type[Op], str] = {
@@ -107,7 +107,8 @@ class RouterStreams:
         self._kv_events = KVEventPublisher(scheduler.cache.tree)
         self._load_reporter = LoadReporter(scheduler)
         self._streams: list[RouterStream] = []
-        self._published_s = 0.0
+        self._published_s = 0.0  # the last full update, and the queues' lengths then
+        self._queue_lengths: list[int] = []
         self._sent_stats = self._stats(steps=0, event_collectives=0)
 
     def attach(self, router: RouterStream) -> None:
@@ -129,16 +130,21 @@ class RouterStreams:
         event_collectives: int,
         unhurried: bool,
     ) -> None:
-        """Sends each router one message with all that is new, since each message has a cost.
+        """Sends each router at most one message, since each has a cost. `plan` has been launched.
 
-        `unhurried` says that nobody waits for any request's next token, and that another step will
-        call this again.
+        `unhurried` says that nobody waits for any request's next token.
         """
         now_s = self._scheduler.now_s
-        may_hold = unhurried and not self.draining and now_s < self._published_s + HOLD_S
+        queue_lengths = list(map(len, self._scheduler.queues.values()))
+        is_steady = queue_lengths == self._queue_lengths and all(each.decodes for each in plan)
+        may_hold = plan and is_steady and not self.draining and now_s < self._published_s + HOLD_S
         if may_hold and not any(router.has_urgent_output for router in self._streams):
+            for router in () if unhurried else self._streams:
+                if router.outputs:
+                    router.send(relay_pb2.Update(outputs=router.outputs))
+                    router.outputs.clear()
             return
-        self._published_s = now_s
+        self._published_s, self._queue_lengths = now_s, queue_lengths
         events = self._kv_events.take()
         changes = events and events.to_message()
         stats = self._stats(steps, event_collectives)

@@ -1,5 +1,6 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from transformers import (
@@ -10,7 +11,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from engine.sampling.sampler import sample
+from engine.sampling.sampler import gumbel_noise, sample
 from wire.sampling import SamplingParams
 
 LOGITS = torch.randn(24, generator=torch.Generator().manual_seed(0)) * 1.5
@@ -72,6 +73,18 @@ def test_neither_the_batch_nor_rounding_moves_a_draw():
 def test_extreme_settings_are_greedy(options):
     tokens = sample(LOGITS.expand(20, -1), [(SamplingParams(**options), n) for n in range(20)])
     assert {token.id for token in tokens} == {int(LOGITS.argmax())}
+
+
+def test_leaving_out_tokens_that_cannot_win_moves_no_draw():
+    """The tail is just past the gap at which only lucky tokens are looked at, and often wins."""
+    logits = -9 - torch.rand(1, 20_000, generator=torch.Generator().manual_seed(2))
+    logits[0, 7] = 0
+    every_id, winners = np.arange(20_000), []
+    for seed in range(300):
+        [token] = sample(logits, [(SamplingParams(temperature=1.0, seed=seed), 5)])
+        assert token.id == (logits[0].numpy() + gumbel_noise(seed, 5, every_id)).argmax()
+        winners.append(float(logits[0, token.id]))
+    assert sum(logit < -9.25 for logit in winners) > 50
 
 
 def test_logprobs_are_the_models_own():
