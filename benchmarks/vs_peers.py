@@ -8,7 +8,9 @@ python -m benchmarks.vs_peers --llama-server PATH --gguf PATH [--vllm PATH/bin/v
 import argparse
 import contextlib
 import itertools
+import shlex
 import statistics
+import time
 from collections.abc import Iterator
 
 import httpx
@@ -27,6 +29,7 @@ from benchmarks.harness.servers import DEFAULT_MODEL, running_kvrelay
 from engine.model_loader.download import find_model
 from engine.models.config import ModelConfig, read_config
 
+_VLLM_SPIN_S = 2  # its processes may go on spinning after a request, into the next turn
 UNFAIR_TO_VLLM = (
     "This processor lacks AVX-512, for which vLLM's CPU build is tuned, so vLLM's figures are "
     "not fair to it. Do not quote them as a comparison."
@@ -38,7 +41,7 @@ def compare(
 ) -> list[str]:
     """A row of the table. The machine's speed drifts, so its limits are taken with every run.
 
-    `clients` are kvrelay's, llama.cpp's and any other peer's.
+    `clients` are kvrelay's, llama.cpp's and perhaps vLLM's.
     """
     times_s: dict[httpx.Client, list[float]] = {client: [] for client in clients}
     limits = []
@@ -47,6 +50,8 @@ def compare(
         for client in clients[:: -1 if run % 2 else 1]:
             times_s[client].append(workload.time_s(client, seed))
             flush(clients[0])  # so that no write of kvrelay's falls into a peer's turn
+            if client in clients[2:]:
+                time.sleep(_VLLM_SPIN_S)
     medians_s = [statistics.median(runs) for runs in times_s.values()]
     figures = [sorted(map(workload.figure, runs)) for runs in times_s.values()]
     least_s = statistics.median(each.least_s(workload.work(config)) for each in limits)
@@ -76,6 +81,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_llama_cpp_arguments(parser, required=True)
     parser.add_argument("--vllm", help="the vllm command of a CPU build's virtual environment")
+    parser.add_argument("--vllm-flags", type=shlex.split, default=[], help="for `vllm serve`")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--runs", type=int, default=5)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
@@ -94,8 +100,9 @@ def main() -> None:
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
     chosen = (WORKLOADS[name] for name in args.workloads)
     with contextlib.ExitStack() as stack:
-        # It is slow to start, and needs no other flags for any workload.
-        vllm = [stack.enter_context(running_vllm(args.vllm, folder)).client] if args.vllm else []
+        vllm = []
+        if args.vllm:  # it is slow to start, so one serves every workload
+            vllm = [stack.enter_context(running_vllm(args.vllm, folder, args.vllm_flags)).client]
         for flags, workloads in itertools.groupby(chosen, lambda workload: workload.flags):
             serve = ("--model", args.model, "--device=cpu", "--speculation=off", *flags.kvrelay)
             with (

@@ -22,7 +22,9 @@ def running_llama_cpp(
     return running([command, "-m", gguf, "--offline", "-t", str(THREADS), *flags], "/health")
 
 
-def running_vllm(command: str, model_folder: Path) -> AbstractContextManager[Server]:
+def running_vllm(
+    command: str, model_folder: Path, flags: Sequence[str]
+) -> AbstractContextManager[Server]:
     """`command` is in a virtual environment that has vLLM's CPU build."""
     environ = {
         "VLLM_NO_USAGE_STATS": "1",
@@ -32,7 +34,7 @@ def running_vllm(command: str, model_folder: Path) -> AbstractContextManager[Ser
         "VLLM_CPU_OMP_THREADS_BIND": ",".join(map(str, sorted(os.sched_getaffinity(0)))),
         "LD_PRELOAD": str(Path(command).absolute().parents[1] / "lib/libiomp5.so"),
     }
-    serve = [command, "serve", str(model_folder), "--enable-prompt-tokens-details"]
+    serve = [command, "serve", str(model_folder), "--enable-prompt-tokens-details", *flags]
     return running(serve, "/health", environ=environ)
 
 
