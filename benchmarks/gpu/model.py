@@ -50,6 +50,7 @@ def measure_model(
             name,
             load_format="dummy",
             deterministic=deterministic,
+            speculation="off",  # random weights repeat themselves, which would flatter it
             cluster_secret=secrets.token_hex(16),
             **setup.settings,
         )

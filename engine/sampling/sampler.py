@@ -80,9 +80,9 @@ def _mix(x: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
 
 def _mix_first_bits(x: npt.NDArray[np.uint64]) -> npt.NDArray[np.uint64]:
     """Its first 31 bits are those of `_mix`."""
-    x ^= x >> np.uint64(30)
+    x ^= (shifted := x >> np.uint64(30))
     x *= np.uint64(0xBF58476D1CE4E5B9)
-    x ^= x >> np.uint64(27)
+    x ^= np.right_shift(x, np.uint64(27), out=shifted)
     x *= np.uint64(0x94D049BB133111EB)
     return x
 

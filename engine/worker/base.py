@@ -252,6 +252,8 @@ class BaseWorker(ABC, Generic[SchedulerT]):
     def _handle_events(self, wait_s: float | None) -> bool:
         self._watchdog.rounds += 1
         self._watchdog.idle = wait_s is None
+        if wait_s == 0 and not self._inbox.qsize():
+            return True
         with contextlib.suppress(Empty):
             for _ in range(max(self._inbox.qsize(), 1)):
                 event = self._inbox.get(timeout=wait_s)
@@ -308,7 +310,9 @@ class BaseWorker(ABC, Generic[SchedulerT]):
         rows = [req_state.row(scheduled) for req_state, scheduled in work]
         wait = self._ranks.launch(rows, fenced=fenced)
         scored_tokens = [len(row.scoring.token_ids) if row.scoring else 0 for row in rows]
-        return _Step(work, cache(wait), launched_s, scored_tokens, running is not None)
+        if self._ranks.runner.overlaps:  # a fence may wait for it too
+            wait = cache(wait)
+        return _Step(work, wait, launched_s, scored_tokens, running is not None)
 
     def _start_ops(self) -> None:
         for order in self._cache.take_orders(time.monotonic()):

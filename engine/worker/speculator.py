@@ -19,6 +19,8 @@ from engine.speculation.proposer import Draft, Proposer
 from engine.worker.request_state import RequestState
 
 MOST_DRAFT_TOKENS = 31  # with the request's own token, they fill a CUDA graph's bucket
+# Proposing takes time too, so a draft may be only so much longer than twice the last step's longest.
+_LEAST_PROPOSED_TOKENS = 4
 # While no draft pays, a large batch is looked at less often: so many rows a step, on average.
 _PROPOSED_ROWS_PER_STEP = 32
 # After a GPU was made to wait for drafts that did not come.
@@ -41,6 +43,7 @@ class Speculator:
         self._overlaps = overlaps
         self._costs: dict[int, DraftCost] = {}  # by class of batch size
         self._rest_steps = 0
+        self._proposed_tokens = _LEAST_PROPOSED_TOKENS
         self._has_stalled = False  # for the next step's drafts
         # Of the last step. Its time runs from the end of the one before, so drafting is in it.
         self._batch: tuple[int, str] | None = None
@@ -92,7 +95,7 @@ class Speculator:
         if spare_draws <= 0 or cost.needs_plain_step:
             return []
         req_states = [self._req_states[each.request.id] for each in plan]
-        proposed = self._proposer.propose(req_states, MOST_DRAFT_TOKENS)
+        proposed = self._proposer.propose(req_states, self._proposed_tokens)
         drafts = [
             self._usable(req_state, draft, unknown_tokens)
             for req_state, draft in zip(req_states, proposed, strict=True)
@@ -104,6 +107,7 @@ class Speculator:
             spare_draws,
             replays=scheduler.cache.replays_after_rejection,
         )
+        self._proposed_tokens = min(2 * max(lengths) + _LEAST_PROPOSED_TOKENS, MOST_DRAFT_TOKENS)
         if not any(lengths):
             self._rest_steps = (rows - 1) // _PROPOSED_ROWS_PER_STEP
         return [draft.token_ids[:length] for draft, length in zip(drafts, lengths, strict=True)]
