@@ -19,7 +19,7 @@ from engine.speculation.proposer import Draft, Proposer
 from engine.worker.request_state import RequestState
 
 MOST_DRAFT_TOKENS = 31  # with the request's own token, they fill a CUDA graph's bucket
-# Proposing takes time too, so a draft may be only so much longer than twice the last step's longest.
+# Proposing takes time too, so a draft is at most twice the last step's longest, plus this.
 _LEAST_PROPOSED_TOKENS = 4
 # While no draft pays, a large batch is looked at less often: so many rows a step, on average.
 _PROPOSED_ROWS_PER_STEP = 32
