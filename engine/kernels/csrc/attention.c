@@ -4,19 +4,23 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+// Rows of several tokens go by splits too, which waste no lanes and share out evenly, up to where
+// chunks are faster. Partial results grow with queries times splits, so a batch has a limit.
+enum { MOST_SPLIT_QUERIES = 128, MOST_PARTIAL_FLOATS = 4 << 20 };
+
 typedef struct {
     Head head;
     int64_t first_task, tasks;
-    // For a row of one token.
-    int64_t first_split;
+    bool by_splits;  // or else by chunks
+    int64_t first_partial_float;
     _Atomic int64_t unfinished_splits;
 } HeadPlan;
 
 typedef struct {
     HeadPlan *plans;
-    int64_t plan_count, tasks, splits;
+    int64_t plan_count, tasks;
     float *partials, *scratch;
-    int64_t partial_floats, scratch_floats;
+    int64_t partial_floats, scratch_floats;  // of all plans, and of each thread
 } Job;
 
 static HeadPlan *plan_of(const Job *job, int64_t task) {
@@ -34,14 +38,16 @@ static void attention_task(const void *argument, int64_t task, int member) {
     HeadPlan *plan = plan_of(job, task);
     int64_t part = task - plan->first_task;
     float *scratch = job->scratch + member * job->scratch_floats;
-    if (plan->head.tokens > 1) {
+    if (!plan->by_splits) {
         // Later queries see more keys. Taking them first leaves short tasks for the job's end.
         attend_chunk(&plan->head, (plan->tasks - 1 - part) * CHUNK_QUERIES, scratch);
         return;
     }
-    float *partials = job->partials + plan->first_split * job->partial_floats;
-    attend_split(&plan->head, part, partials + part * job->partial_floats, scratch);
-    if (--plan->unfinished_splits == 0) merge_splits(&plan->head, plan->tasks, partials);
+    const Head *head = &plan->head;
+    float *partials = job->partials + plan->first_partial_float;
+    int64_t floats = partial_floats(query_count(head), head->pool->head_dim);
+    attend_split(head, part, partials + part * floats, scratch);
+    if (--plan->unfinished_splits == 0) merge_splits(head, plan->tasks, partials);
 }
 
 static int64_t row_window_tokens(const Attention *call, int64_t row) {
@@ -77,11 +83,18 @@ static void plan_head(Job *job, const Attention *call, int64_t row, int64_t kv_h
         .out = call->out + start,
         .token_stride = call->heads * dim,
     };
-    int64_t splits = head.tokens == 1 ? split_count(&head) : 0;
-    int64_t tasks = splits ? splits : ceil_div(head.tokens * group, CHUNK_QUERIES);
-    job->plans[job->plan_count++] = (HeadPlan){head, job->tasks, tasks, job->splits, splits};
+    int64_t queries = query_count(&head), splits = split_count(&head);
+    int64_t floats = splits * partial_floats(queries, dim);
+    bool fits = job->partial_floats + floats <= MOST_PARTIAL_FLOATS;
+    bool by_splits = head.tokens == 1 || (head.tokens && queries <= MOST_SPLIT_QUERIES && fits);
+    int64_t tasks = by_splits ? splits : ceil_div(queries, CHUNK_QUERIES);
+    job->plans[job->plan_count++] =
+        (HeadPlan){head, job->tasks, tasks, by_splits, job->partial_floats, splits};
     job->tasks += tasks;
-    job->splits += splits;
+    if (by_splits) job->partial_floats += floats;
+    int64_t scratch_floats =
+        by_splits ? split_scratch_floats(queries, dim) : chunk_scratch_floats(dim);
+    job->scratch_floats = most(job->scratch_floats, scratch_floats);
 }
 
 Status attend(Team *team, const Attention *call) {
@@ -96,15 +109,11 @@ Status attend(Team *team, const Attention *call) {
             plan_head(&job, call, row, kv_head);
 
     // Both sizes are whole cache lines, so threads share none.
-    int64_t group = call->heads / pool->kv_heads;
-    job.partial_floats = partial_floats(group, pool->head_dim);
-    job.scratch_floats = most(split_scratch_floats(group, pool->head_dim),
-                              job.tasks > job.splits ? chunk_scratch_floats(pool->head_dim) : 0);
-    int64_t floats = job.splits * job.partial_floats + team_size(team) * job.scratch_floats;
+    int64_t floats = job.partial_floats + team_size(team) * job.scratch_floats;
     job.partials = aligned_alloc(LINE_BYTES, floats * sizeof(float));
     Status status = job.partials ? OK : OUT_OF_MEMORY;
     if (status == OK) {
-        job.scratch = job.partials + job.splits * job.partial_floats;
+        job.scratch = job.partials + job.partial_floats;
         team_run(team, attention_task, &job, job.tasks);
     }
     free(job.partials);

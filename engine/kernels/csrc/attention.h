@@ -43,6 +43,17 @@ static inline int64_t split_end(const Head *head, int64_t key) {
     return (key | (tokens - 1)) + 1;
 }
 
+// A head's queries are numbered by token, and then within the group.
+static inline int64_t query_count(const Head *head) { return head->tokens * head->group; }
+
+static inline int64_t query_offset(const Head *head, int64_t query) {
+    return query / head->group * head->token_stride + query % head->group * head->pool->head_dim;
+}
+
+static inline int64_t query_position(const Head *head, int64_t query) {
+    return head->context_tokens - head->tokens + query / head->group;
+}
+
 static inline float score_scale(const Pool *pool) { return LOG2_E / sqrtf(pool->head_dim); }
 
 // The first key that the query at `position` sees.
@@ -82,16 +93,16 @@ static inline void find_keys(const Head *head, int64_t first, int64_t count, con
     }
 }
 
-// A row of several tokens has tokens * group queries a KV head, taken this many at a time.
+// A row of many tokens has a task for each chunk of this many queries.
 enum { CHUNK_QUERIES = 128 };
 
 int64_t chunk_scratch_floats(int64_t head_dim);
 void attend_chunk(const Head *head, int64_t first_query, float *scratch);
 
-// A row of one token has a task for each split of its window, which leaves a partial result.
+// Any other has a task for each split of its keys, which leaves a partial result.
 int64_t split_count(const Head *head);
-int64_t partial_floats(int64_t group, int64_t head_dim);
-int64_t split_scratch_floats(int64_t group, int64_t head_dim);
+int64_t partial_floats(int64_t queries, int64_t head_dim);
+int64_t split_scratch_floats(int64_t queries, int64_t head_dim);
 void attend_split(const Head *head, int64_t split, float *partial, float *scratch);
-// `partials` holds those of all the head's splits, in order.
-void merge_splits(const Head *head, int64_t splits, const float *partials);
+// `partials` holds those of all the head's splits, in order, and is overwritten.
+void merge_splits(const Head *head, int64_t splits, float *partials);

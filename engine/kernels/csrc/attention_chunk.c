@@ -1,4 +1,4 @@
-// Attention for a row of several tokens, which arithmetic limits.
+// Attention for a row of many tokens, which arithmetic limits.
 //
 // Each lane holds one query. Both products are then the tile of tile.h, for any head_dim, and the
 // softmax never sums across lanes.
@@ -28,14 +28,6 @@ int64_t chunk_scratch_floats(int64_t head_dim) {
     return (QUERY_ARRAYS * CHUNK_QUERIES + 2 * BLOCK_TOKENS) * head_dim;
 }
 
-static int64_t query_offset(const Head *head, int64_t query) {
-    return query / head->group * head->token_stride + query % head->group * head->pool->head_dim;
-}
-
-static int64_t query_position(const Head *head, int64_t query) {
-    return head->context_tokens - head->tokens + query / head->group;
-}
-
 INLINE void start_panel(const Head *head, int64_t first_query, float *scratch, QueryPanel *panel) {
     int64_t dim = head->pool->head_dim;
     float scale = score_scale(head->pool);
@@ -47,7 +39,7 @@ INLINE void start_panel(const Head *head, int64_t first_query, float *scratch, Q
     };
     memset(sums, 0, 2 * dim * sizeof *sums);
     for (int lane = 0; lane < PANEL; lane++) {
-        int64_t query = least(first_query + lane, head->tokens * head->group - 1);
+        int64_t query = least(first_query + lane, query_count(head) - 1);
         const float *from = head->queries + query_offset(head, query);
         panel->earlier.peak[lane / LANES][lane % LANES] = sink_score(head, query % head->group);
         panel->positions[lane] = query_position(head, query);
@@ -72,7 +64,7 @@ INLINE void end_split(QueryPanel *panel, int64_t dim) {
 
 INLINE void finish_panel(const Head *head, int64_t first_query, const QueryPanel *panel) {
     const float *sums = (const float *)panel->earlier.sums;
-    for (int lane = 0; lane < least(PANEL, head->tokens * head->group - first_query); lane++) {
+    for (int lane = 0; lane < least(PANEL, query_count(head) - first_query); lane++) {
         float *to = head->out + query_offset(head, first_query + lane);
         float scale = 1 / panel->earlier.total[lane / LANES][lane % LANES];
         for (int64_t i = 0; i < head->pool->head_dim; i++) to[i] = sums[i * PANEL + lane] * scale;
@@ -101,8 +93,7 @@ static SIMD __attribute__((noinline)) void multiply(int64_t rows, const Tile *wh
     Tile tile = *whole;
     tile.sums_stride = PANEL;
     while (rows) {
-        // A last tile of one or two rows would wait on the latency of its FMAs.
-        int64_t taken = rows == TILE_ROWS + 1 || rows == TILE_ROWS + 2 ? 4 : least(rows, TILE_ROWS);
+        int64_t taken = next_tile_rows(rows);
         multiply_rows(FLOAT32, taken, TILE_ROWS, 1, false, &tile);
         tile.x += taken * tile.row_stride;
         tile.sums += taken * PANEL;
@@ -189,7 +180,7 @@ INLINE void attend_block(const Head *head, QueryPanel *panel, Block *block, int6
 
 SIMD void attend_chunk(const Head *head, int64_t first_query, float *scratch) {
     int64_t dim = head->pool->head_dim;
-    int64_t queries = least(CHUNK_QUERIES, head->tokens * head->group - first_query);
+    int64_t queries = least(CHUNK_QUERIES, query_count(head) - first_query);
     int64_t count = ceil_div(queries, PANEL);
     float *keys = scratch + QUERY_ARRAYS * CHUNK_QUERIES * dim, *values = keys + BLOCK_TOKENS * dim;
     QueryPanel panels[CHUNK_PANELS];

@@ -1,63 +1,39 @@
-// Attention for a row of one token, which memory limits.
+// Attention for a row of one token or a few, one split of its keys at a time.
 //
 // It has too few queries to fill the lanes. So for the scores each lane holds a key, which takes a
-// transposition in registers. For the values each lane holds an element, as they lie in memory.
+// transposition. For the values each lane holds an element, as they lie in memory. A block of keys
+// is read from memory once, and the queries pass over it a few at a time.
 #include "attention.h"
+#include "lookahead.h"
+#include "tile.h"
 
-// Scores are summed for up to four queries at a time. Values are summed for three, four vectors
-// wide, which makes twelve sums in registers.
-enum { SCORED_QUERIES = 4, WEIGHTED_QUERIES = 3, WIDTH = 4 };
+// A pass keeps two vectors of sums for each query in registers, or four if they have room.
+enum { PASS_QUERIES = TILE_ROWS, MOST_WIDTH = 4 };
+enum { WIDE_PASS_QUERIES = LANES == 8 ? 3 : PASS_QUERIES };
+// Up to this many queries use the keys as they are transposed. More share a transposed copy.
+enum { DIRECT_QUERIES = 4 };
 
-// A partial result holds, for each query, its weighted values, and then these.
-enum { PEAK, TOTAL, DECAY, STATE_FLOATS };
-
-// Pages are too scattered for the hardware to guess, so a block fetches the next one's keys and
-// values. Memory keeps up only if asked in address order, and at the pace that lines are used.
-typedef struct {
-    const char *at, *end;      // within one page
-    const char *const *later;  // the first key of each later page
-} Lookahead;
+// A query's partial result holds its weighted values, in the order of a panel, and then these.
+enum { PEAK, TOTAL, DECAY };
 
 typedef struct {
-    int64_t dim, tokens, value_offset_bytes;
+    Dtype dtype;
+    int64_t dim, value_offset_bytes;
+    int64_t first_key, tokens;
     const char *keys[BLOCK_TOKENS];  // past `tokens`, the last one repeats
-    // The first keys of the pages that a Lookahead walks, and where in the first one it starts.
-    const char *pages_ahead[BLOCK_TOKENS + 2];
-    int64_t ahead_offset_bytes;
+    float *transposed;               // NULL, or the keys as [BLOCK_TOKENS / LANES][dim][LANES]
+    Lookahead ahead;
 } Block;
 
-INLINE void find_pages_ahead(const Head *head, int64_t first, Block *block) {
-    const Pool *pool = head->pool;
-    // Positions fit in 32 bits, which divide faster.
-    uint32_t page_size = pool->page_size, start = first + BLOCK_TOKENS, offset = start % page_size;
-    int64_t page = start / page_size, last_page = (uint32_t)(head->context_tokens - 1) / page_size;
-    int64_t count = (offset + BLOCK_TOKENS) / page_size + 2;
-    block->ahead_offset_bytes = offset * head_bytes(pool);
-    for (int64_t i = 0; i < count; i++)
-        block->pages_ahead[i] =
-            key_at(pool, head->pages[least(page + i, last_page)], head->kv_head, 0);
-    // A page's first read misses the TLB too, and so needs a longer lead.
-    __builtin_prefetch(block->pages_ahead[count - 2]);
-    __builtin_prefetch(block->pages_ahead[count - 1]);
-}
+typedef struct {
+    Block *block;
+    int64_t start, end;  // the block's tokens that these queries see
+    const float *queries;
+    float *partial;
+    _Alignas(LINE_BYTES) float scores[PASS_QUERIES][BLOCK_TOKENS];
+} Pass;
 
-// `offset_bytes` is 0 for keys, and leads from a key to its value for values.
-INLINE Lookahead look_ahead(const Block *block, int64_t offset_bytes) {
-    const char *start = block->pages_ahead[0] + offset_bytes;
-    return (Lookahead){start + block->ahead_offset_bytes, start + block->value_offset_bytes,
-                       block->pages_ahead + 1};
-}
-
-// The calls on one Lookahead may add up to the bytes of BLOCK_TOKENS keys.
-INLINE void advance(const Block *block, int64_t offset_bytes, Lookahead *ahead, int64_t bytes) {
-    UNROLL for (int64_t i = 0; i < bytes; i += LINE_BYTES) __builtin_prefetch(ahead->at + i);
-    ahead->at += bytes;
-    if (__builtin_expect(ahead->at < ahead->end, true)) return;
-    ahead->at = *ahead->later++ + offset_bytes;
-    ahead->end = ahead->at + block->value_offset_bytes;
-}
-
-static int64_t first_key(const Head *head) { return window_start(head, head->context_tokens - 1); }
+static int64_t first_key(const Head *head) { return window_start(head, query_position(head, 0)); }
 
 int64_t split_count(const Head *head) {
     int64_t splits = 0;
@@ -66,16 +42,19 @@ int64_t split_count(const Head *head) {
     return splits;
 }
 
-static int64_t query_floats(int64_t head_dim) {
-    return ceil_div(head_dim + STATE_FLOATS, PANEL) * PANEL;
+static int64_t padded(int64_t head_dim) { return (head_dim + PANEL - 1) & -PANEL; }
+static int64_t query_floats(int64_t head_dim) { return padded(head_dim) + PANEL; }
+
+int64_t partial_floats(int64_t queries, int64_t head_dim) {
+    return queries * query_floats(head_dim);
 }
 
-int64_t partial_floats(int64_t group, int64_t head_dim) { return group * query_floats(head_dim); }
-
-// A block's scores, and the scaled queries.
-int64_t split_scratch_floats(int64_t group, int64_t head_dim) {
-    return group * (BLOCK_TOKENS + query_floats(head_dim));
+// A block's transposed keys, and the scaled queries.
+int64_t split_scratch_floats(int64_t queries, int64_t head_dim) {
+    return (BLOCK_TOKENS + queries) * padded(head_dim);
 }
+
+INLINE int width_for(int queries) { return queries <= WIDE_PASS_QUERIES ? MOST_WIDTH : 2; }
 
 INLINE Vec widen_column(Dtype dtype, const char *const *rows, int64_t offset_bytes) {
     char column[sizeof(Vec)];
@@ -85,156 +64,281 @@ INLINE Vec widen_column(Dtype dtype, const char *const *rows, int64_t offset_byt
     return widen(dtype, column);
 }
 
-// A score's FMAs form one chain, so two vectors of keys take turns to hide its latency.
-INLINE void score(Dtype dtype, int queries, const float *query, const Block *block, float *scores) {
+INLINE void transpose_keys(Dtype dtype, const Block *block) {
     int64_t dim = block->dim, bytes = dtype_bytes(dtype), step = TRANSPOSED_BYTES / bytes;
-    Lookahead ahead = look_ahead(block, 0);
+    float *to = block->transposed;
+    for (int token = 0; token < BLOCK_TOKENS; token += LANES) {
+        // The stores cannot change this copy, which so stays in registers.
+        const char *keys[LANES];
+        UNROLL for (int lane = 0; lane < LANES; lane++) keys[lane] = block->keys[token + lane];
+        int64_t i = 0;
+        for (; i + step <= dim; i += step) {
+            Vec columns[TRANSPOSED_BYTES / 2];
+            widen_columns(dtype, keys, i * bytes, columns);
+            UNROLL for (int j = 0; j < step; j++, to += LANES) store(to, columns[j]);
+        }
+        for (; i < dim; i++, to += LANES)
+            store(to, widen_column(dtype, block->keys + token, i * bytes));
+    }
+}
+
+// sums[q][v] += factors[q * stride] * vector v, where `from` has `width` vectors as panels do.
+INLINE void add_products(Dtype dtype, int queries, int width, const float *factors, int64_t stride,
+                         const char *from, Vec sums[][MOST_WIDTH]) {
+    Vec halves[2], splats[PASS_QUERIES];
+    if (width == 2) {
+        widen_panel_row(dtype, from, &halves[0], &halves[1]);
+        UNROLL for (int q = 0; q < queries; q++)
+            UNROLL for (int v = 0; v < width; v++)
+                sums[q][v] = fmadd(splat(factors[q * stride]), halves[v], sums[q][v]);
+        return;
+    }
+    UNROLL for (int q = 0; q < queries; q++) splats[q] = splat(factors[q * stride]);
+    UNROLL for (int v = 0; v < width; v++) {
+        widen_panel_row(dtype, from + v / 2 * PANEL * dtype_bytes(dtype), &halves[0], &halves[1]);
+        UNROLL for (int q = 0; q < queries; q++)
+            sums[q][v] = fmadd(splats[q], halves[v % 2], sums[q][v]);
+        // AVX2 has one register left, so the row must be read again for its other half.
+        __asm__ volatile("" ::: "memory");
+    }
+}
+
+INLINE void score_transposed(Dtype dtype, int queries, Pass *pass) {
+    Block *block = pass->block;
+    int width = least(width_for(queries), BLOCK_TOKENS / LANES);
+    int64_t dim = block->dim, step_bytes = width * LANES * dtype_bytes(dtype);
+    const float *query = pass->queries;
+    for (int token = 0; token < BLOCK_TOKENS; token += width * LANES) {
+        const float *keys = block->transposed + token * dim;
+        Vec sums[PASS_QUERIES][MOST_WIDTH] = {0};
+        Fetch fetch = next_fetch(&block->ahead, dim, step_bytes);
+        _Pragma("GCC unroll 2") for (int64_t i = 0; i < dim; i++, keys += LANES) {
+            fetch_step(&fetch, step_bytes);
+            // Whichever of the queries and the keys are fewer stay in registers.
+            UNROLL for (int n = 0; n < queries * width; n++) {
+                int q = width == 2 ? n / width : n % queries;
+                int v = width == 2 ? n % width : n / queries;
+                sums[q][v] = fmadd(splat(query[q * padded(dim) + i]), load(keys + v * LANES * dim),
+                                   sums[q][v]);
+            }
+        }
+        UNROLL for (int q = 0; q < queries; q++)
+            UNROLL for (int v = 0; v < width; v++)
+                store(pass->scores[q] + token + v * LANES, sums[q][v]);
+    }
+}
+
+// A score's FMAs form one chain, so two vectors of keys take turns to hide its latency.
+INLINE void add_key_elements(int queries, const float *elements, int64_t stride, Vec low, Vec high,
+                             Vec sums[][2]) {
+    UNROLL for (int q = 0; q < queries; q++) {
+        sums[q][0] = fmadd(splat(elements[q * stride]), low, sums[q][0]);
+        sums[q][1] = fmadd(splat(elements[q * stride]), high, sums[q][1]);
+    }
+}
+
+INLINE void score_directly(Dtype dtype, int queries, Pass *pass) {
+    Block *block = pass->block;
+    int64_t dim = block->dim, bytes = dtype_bytes(dtype), step = TRANSPOSED_BYTES / bytes;
+    const float *query = pass->queries;
     for (int64_t token = 0; token < block->tokens; token += PANEL) {
         const char *const *keys = block->keys + token;
-        Vec sums[SCORED_QUERIES][2] = {0};
+        Vec sums[DIRECT_QUERIES][2] = {0};
+        Fetch fetch = next_fetch(&block->ahead, dim / step, PANEL * TRANSPOSED_BYTES);
         int64_t i = 0;
-        for (; i + step <= dim; i += step)
-            UNROLL for (int half = 0; half < 2; half++) {
-                advance(block, 0, &ahead, LANES * TRANSPOSED_BYTES);
-                Vec columns[TRANSPOSED_BYTES / 2];
-                widen_columns(dtype, keys + half * LANES, i * bytes, columns);
-                UNROLL for (int j = 0; j < step; j++)
-                    UNROLL for (int q = 0; q < queries; q++)
-                        sums[q][half] =
-                            fmadd(splat(query[q * dim + i + j]), columns[j], sums[q][half]);
-                // Or the compiler would spill the queries' elements to keep them for the next half.
-                __asm__ volatile("" ::: "memory");
-            }
+        for (; i + step <= dim; i += step) {
+            Vec low[TRANSPOSED_BYTES / 2], high[TRANSPOSED_BYTES / 2];
+            fetch_step(&fetch, PANEL * TRANSPOSED_BYTES);
+            widen_columns(dtype, keys, i * bytes, low);
+            widen_columns(dtype, keys + LANES, i * bytes, high);
+            UNROLL for (int j = 0; j < step; j++)
+                add_key_elements(queries, query + i + j, padded(dim), low[j], high[j], sums);
+        }
         for (; i < dim; i++)
-            UNROLL for (int half = 0; half < 2; half++) {
-                Vec column = widen_column(dtype, keys + half * LANES, i * bytes);
-                UNROLL for (int q = 0; q < queries; q++)
-                    sums[q][half] = fmadd(splat(query[q * dim + i]), column, sums[q][half]);
-            }
+            add_key_elements(queries, query + i, padded(dim), widen_column(dtype, keys, i * bytes),
+                             widen_column(dtype, keys + LANES, i * bytes), sums);
         UNROLL for (int q = 0; q < queries; q++)
             UNROLL for (int half = 0; half < 2; half++)
-                store(scores + q * BLOCK_TOKENS + token + half * LANES, sums[q][half]);
+                store(pass->scores[q] + token + half * LANES, sums[q][half]);
     }
 }
 
 // Turns scores into weights, and notes the factor that rescales earlier blocks to the new peak.
-INLINE void weigh(float *scores, int64_t tokens, float *state) {
-    for (int64_t i = tokens; i < BLOCK_TOKENS; i++) scores[i] = -INFINITY;
-    Vec peaks = splat(state[PEAK]);
-    UNROLL for (int i = 0; i < BLOCK_TOKENS; i += LANES) peaks = larger(peaks, load(scores + i));
-    float peak = lane_max(peaks), total = 0;
+// Each stage takes all the queries, so that their latencies overlap.
+INLINE void weigh(int queries, Pass *pass) {
+    int64_t dim = pass->block->dim;
+    float *states[PASS_QUERIES], peaks[PASS_QUERIES], totals[PASS_QUERIES] = {0};
+    UNROLL for (int q = 0; q < queries; q++) {
+        states[q] = pass->partial + q * query_floats(dim) + padded(dim);
+        for (int64_t i = 0; i < pass->start; i++) pass->scores[q][i] = -INFINITY;
+        for (int64_t i = pass->end; i < BLOCK_TOKENS; i++) pass->scores[q][i] = -INFINITY;
+    }
+    UNROLL for (int q = 0; q < queries; q++) {
+        Vec peak = splat(states[q][PEAK]);
+        UNROLL for (int i = 0; i < BLOCK_TOKENS; i += LANES)
+            peak = larger(peak, load(pass->scores[q] + i));
+        peaks[q] = lane_max(peak);
+    }
     UNROLL for (int i = 0; i < BLOCK_TOKENS; i += LANES)
-        store(scores + i, exp2_negative(load(scores + i) - peak));
-    state[DECAY] = exp2_negative(splat(state[PEAK] - peak))[0];
-    state[PEAK] = peak;
-    UNROLL for (int i = 0; i < BLOCK_TOKENS; i++) total += scores[i];
-    state[TOTAL] = fmaf(state[TOTAL], state[DECAY], total);
+        UNROLL for (int q = 0; q < queries; q++)
+            store(pass->scores[q] + i, exp2_negative(load(pass->scores[q] + i) - peaks[q]));
+    UNROLL for (int q = 0; q < queries; q++) {
+        states[q][DECAY] = exp2_negative(splat(states[q][PEAK] - peaks[q]))[0];
+        states[q][PEAK] = peaks[q];
+    }
+    UNROLL for (int i = 0; i < BLOCK_TOKENS; i++)
+        UNROLL for (int q = 0; q < queries; q++) totals[q] += pass->scores[q][i];
+    UNROLL for (int q = 0; q < queries; q++)
+        states[q][TOTAL] = fmaf(states[q][TOTAL], states[q][DECAY], totals[q]);
 }
 
-// Covers `width` vectors of `count` elements each, from element `i` on.
-INLINE void add_columns(Dtype dtype, int queries, int width, int64_t count, int64_t i,
-                        const Block *block, const float *weights, Lookahead *ahead,
-                        float *partial) {
+// Covers `width` vectors from element `i` on, in which the values have `count` elements.
+INLINE void add_columns(Dtype dtype, int queries, int width, int64_t i, int64_t count,
+                        const Pass *pass) {
+    Block *block = pass->block;
     int64_t stride = query_floats(block->dim), bytes = dtype_bytes(dtype);
-    Vec sums[WEIGHTED_QUERIES][WIDTH];
+    int64_t offset_bytes = block->value_offset_bytes + i * bytes;
+    int64_t step_bytes = width * LANES * bytes, start = pass->start, end = pass->end;
+    float *partial = pass->partial + i, *decays = pass->partial + padded(block->dim) + DECAY;
+    Vec sums[PASS_QUERIES][MOST_WIDTH];
     UNROLL for (int q = 0; q < queries; q++)
         UNROLL for (int v = 0; v < width; v++)
-            sums[q][v] = load_some(partial + q * stride + i + v * LANES, count) *
-                         partial[q * stride + block->dim + DECAY];
-    for (int64_t token = 0; token < block->tokens; token++) {
-        const char *from = block->keys[token] + block->value_offset_bytes + i * bytes;
-        if (width == WIDTH) advance(block, block->value_offset_bytes, ahead, WIDTH * LANES * bytes);
-        UNROLL for (int v = 0; v < width; v++) {
-            Vec value = widen_some(dtype, from + v * LANES * bytes, count);
-            UNROLL for (int q = 0; q < queries; q++)
-                sums[q][v] = fmadd(splat(weights[q * BLOCK_TOKENS + token]), value, sums[q][v]);
+            sums[q][v] = load(partial + q * stride + v * LANES) * decays[q * stride];
+    Fetch fetch = next_fetch(&block->ahead, end - start, step_bytes);
+    _Pragma("GCC unroll 2") for (int64_t token = start; token < end; token++) {
+        fetch_step(&fetch, step_bytes);
+        const char *from = block->keys[token] + offset_bytes;
+        float zero_padded[PANEL] = {0};
+        if (count < PANEL) from = memcpy(zero_padded, from, count * bytes);
+        add_products(dtype, queries, width, &pass->scores[0][token], BLOCK_TOKENS, from, sums);
+    }
+    UNROLL for (int q = 0; q < queries; q++)
+        UNROLL for (int v = 0; v < width; v++) store(partial + q * stride + v * LANES, sums[q][v]);
+}
+
+INLINE void add_values(Dtype dtype, int queries, const Pass *pass) {
+    int width = width_for(queries);
+    int64_t dim = pass->block->dim, i = 0;
+    for (; width > 2 && i + width * LANES <= dim; i += width * LANES)
+        add_columns(dtype, queries, width, i, width * LANES, pass);
+    for (; i + PANEL <= dim; i += PANEL) add_columns(dtype, queries, 2, i, PANEL, pass);
+    if (i < dim) add_columns(dtype, queries, 2, i, dim - i, pass);
+}
+
+INLINE void score(Dtype dtype, int queries, Pass *pass) {
+    if (queries > DIRECT_QUERIES || pass->block->transposed) score_transposed(dtype, queries, pass);
+    else score_directly(dtype, queries, pass);
+}
+
+INLINE void score_in_dtype(int queries, Pass *pass) {
+    WITH_CONSTANT_DTYPE(pass->block->dtype, score, queries, pass);
+}
+
+INLINE void add_values_in_dtype(int queries, Pass *pass) {
+    WITH_CONSTANT_DTYPE(pass->block->dtype, add_values, queries, pass);
+}
+
+#define WITH_CONSTANT_QUERIES(queries, function, pass) \
+    ((queries) == 1   ? function(1, pass)              \
+     : (queries) == 2 ? function(2, pass)              \
+     : (queries) == 3 ? function(3, pass)              \
+     : (queries) == 4 ? function(4, pass)              \
+     : (queries) == 5 ? function(5, pass)              \
+                      : function(PASS_QUERIES, pass))
+
+// These three are not inlined, so that their inner loops have the registers to themselves.
+static SIMD __attribute__((noinline)) void score_pass(int64_t queries, Pass *pass) {
+    WITH_CONSTANT_QUERIES(queries, score_in_dtype, pass);
+}
+
+static SIMD __attribute__((noinline)) void weigh_pass(int64_t queries, Pass *pass) {
+    WITH_CONSTANT_QUERIES(queries, weigh, pass);
+}
+
+static SIMD __attribute__((noinline)) void add_pass_values(int64_t queries, Pass *pass) {
+    WITH_CONSTANT_QUERIES(queries, add_values_in_dtype, pass);
+}
+
+INLINE void attend_block(const Head *head, Block *block, const float *queries, float *partial) {
+    int64_t first = block->first_key, earliest = head->context_tokens - head->tokens;
+    // A pass reads only values that its queries see, since a weight of 0 would not hide an inf.
+    // So where the row's tokens see different parts of the block, each has passes of its own.
+    bool all_see_all = window_start(head, head->context_tokens - 1) <= first &&
+                       first + block->tokens <= earliest + 1;
+    int64_t alike_tokens = all_see_all ? head->tokens : 1;
+    Pass pass;
+    pass.block = block;
+    for (int64_t token = 0; token < head->tokens; token += alike_tokens) {
+        pass.start = most(window_start(head, earliest + token) - first, 0);
+        pass.end = least(earliest + token + 1 - first, block->tokens);
+        if (pass.start >= pass.end) continue;
+        int64_t end = (token + alike_tokens) * head->group;
+        for (int64_t q = token * head->group, count; q < end; q += count) {
+            count = next_tile_rows(end - q);
+            pass.queries = queries + q * padded(block->dim);
+            pass.partial = partial + q * query_floats(block->dim);
+            score_pass(count, &pass);
+            weigh_pass(count, &pass);
+            add_pass_values(count, &pass);
         }
-    }
-    UNROLL for (int q = 0; q < queries; q++)
-        UNROLL for (int v = 0; v < width; v++)
-            store_some(partial + q * stride + i + v * LANES, sums[q][v], count);
-}
-
-INLINE void add_values(Dtype dtype, int queries, const Block *block, const float *weights,
-                       float *partial) {
-    int64_t dim = block->dim, i = 0;
-    Lookahead ahead = look_ahead(block, block->value_offset_bytes);
-    for (; i + WIDTH * LANES <= dim; i += WIDTH * LANES)
-        add_columns(dtype, queries, WIDTH, LANES, i, block, weights, &ahead, partial);
-    for (; i + LANES <= dim; i += LANES)
-        add_columns(dtype, queries, 1, LANES, i, block, weights, &ahead, partial);
-    if (i < dim) add_columns(dtype, queries, 1, dim - i, i, block, weights, &ahead, partial);
-}
-
-// How many of `left` queries to take next, so that the passes are as few and as equal as can be.
-static int64_t even_share(int64_t left, int most_queries) {
-    return left <= most_queries ? left : ceil_div(left, ceil_div(left, most_queries));
-}
-
-INLINE void attend_block(Dtype dtype, int64_t group, const float *queries, const Block *block,
-                         float *scores, float *partial) {
-    int64_t dim = block->dim, stride = query_floats(dim);
-    for (int64_t q = 0, count; q < group; q += count) {
-        count = even_share(group - q, SCORED_QUERIES);
-        const float *query = queries + q * dim;
-        float *own = scores + q * BLOCK_TOKENS;
-        if (count == 1) score(dtype, 1, query, block, own);
-        else if (count == 2) score(dtype, 2, query, block, own);
-        else if (count == 3) score(dtype, 3, query, block, own);
-        else score(dtype, 4, query, block, own);
-    }
-    for (int64_t q = 0; q < group; q++)
-        weigh(scores + q * BLOCK_TOKENS, block->tokens, partial + q * stride + dim);
-    for (int64_t q = 0, count; q < group; q += count) {
-        count = even_share(group - q, WEIGHTED_QUERIES);
-        const float *weights = scores + q * BLOCK_TOKENS;
-        if (count == 1) add_values(dtype, 1, block, weights, partial + q * stride);
-        else if (count == 2) add_values(dtype, 2, block, weights, partial + q * stride);
-        else add_values(dtype, 3, block, weights, partial + q * stride);
     }
 }
 
 SIMD void attend_split(const Head *head, int64_t split, float *partial, float *scratch) {
-    int64_t dim = head->pool->head_dim, group = head->group, first = first_key(head);
+    int64_t dim = head->pool->head_dim, count = query_count(head), first = first_key(head);
     while (split--) first = split_end(head, first);
     int64_t end = least(split_end(head, first), head->context_tokens);
-    memset(partial, 0, partial_floats(group, dim) * sizeof(float));
-    for (int64_t q = 0; q < group; q++) partial[q * query_floats(dim) + dim + PEAK] = NO_PEAK;
-    float *queries = scratch + group * BLOCK_TOKENS;
+    memset(partial, 0, partial_floats(count, dim) * sizeof(float));
+    float *queries = scratch + BLOCK_TOKENS * padded(dim);
     float scale = score_scale(head->pool);
-    for (int64_t i = 0, floats = group * dim; i < floats; i += LANES)
-        store_some(queries + i, load_some(head->queries + i, floats - i) * scale, floats - i);
+    for (int64_t q = 0; q < count; q++) {
+        partial[q * query_floats(dim) + padded(dim) + PEAK] = NO_PEAK;
+        const float *from = head->queries + query_offset(head, q);
+        for (int64_t i = 0; i < dim; i += LANES)
+            store(queries + q * padded(dim) + i, load_some(from + i, dim - i) * scale);
+    }
 
     Block block;
+    block.dtype = head->pool->dtype;
     block.dim = dim;
     block.value_offset_bytes = value_offset_bytes(head->pool);
+    block.transposed = count > DIRECT_QUERIES ? scratch : NULL;
     for (; first < end; first += block.tokens) {
+        block.first_key = first;
         block.tokens = least(block_end(first), end) - first;
+        look_ahead(head, first + block.tokens, &block.ahead);
         find_keys(head, first, block.tokens, block.keys);
         for (int64_t i = block.tokens; i < BLOCK_TOKENS; i++) block.keys[i] = block.keys[i - 1];
-        find_pages_ahead(head, first, &block);
-        WITH_CONSTANT_DTYPE(head->pool->dtype, attend_block, group, queries, &block, scratch,
-                            partial);
+        if (block.transposed) WITH_CONSTANT_DTYPE(block.dtype, transpose_keys, &block);
+        attend_block(head, &block, queries, partial);
     }
 }
 
-SIMD void merge_splits(const Head *head, int64_t splits, const float *partials) {
-    int64_t dim = head->pool->head_dim, stride = partial_floats(head->group, dim);
-    memset(head->out, 0, head->group * dim * sizeof(float));
-    for (int64_t q = 0; q < head->group; q++) {
-        float *out = head->out + q * dim;
-        Vec peak = splat(sink_score(head, q)), total = splat(1);
+INLINE void write_output(Dtype dtype, const float *sums, float scale, float *out, int64_t dim) {
+    for (int64_t first = 0; first < dim; first += PANEL)
+        UNROLL for (int column = 0; column < PANEL; column++) {
+            int64_t element = first + panel_position(dtype, column);
+            if (element < dim) out[element] = sums[first + column] * scale;
+        }
+}
+
+SIMD void merge_splits(const Head *head, int64_t splits, float *partials) {
+    int64_t dim = head->pool->head_dim, count = query_count(head);
+    for (int64_t q = 0; q < count; q++) {
+        // They take the place of the first split's.
+        float *sums = partials + q * query_floats(dim);
+        Vec peak = splat(sink_score(head, q % head->group)), total = splat(1);
         for (int64_t split = 0; split < splits; split++) {
-            const float *partial = partials + split * stride + q * query_floats(dim);
-            Merge merge = plan_merge(peak, splat(partial[dim + PEAK]));
+            const float *partial = sums + split * partial_floats(count, dim);
+            Merge merge = plan_merge(peak, splat(partial[padded(dim) + PEAK]));
             peak = merge.peak;
-            total = merged(merge, total, splat(partial[dim + TOTAL]));
-            for (int64_t i = 0; i < dim; i += LANES) {
-                Vec sums = merged(merge, load_some(out + i, dim - i), load(partial + i));
-                store_some(out + i, sums, dim - i);
+            total = merged(merge, total, splat(partial[padded(dim) + TOTAL]));
+            for (int64_t i = 0; i < padded(dim); i += LANES) {
+                Vec earlier = split ? load(sums + i) : splat(0);
+                store(sums + i, merged(merge, earlier, load(partial + i)));
             }
         }
-        for (int64_t i = 0; i < dim; i += LANES)
-            store_some(out + i, load_some(out + i, dim - i) * (1 / total), dim - i);
+        WITH_CONSTANT_DTYPE(head->pool->dtype, write_output, sums, 1 / total[0],
+                            head->out + query_offset(head, q), dim);
     }
 }

@@ -69,6 +69,12 @@ INLINE void multiply_tile(Dtype dtype, int rows, int panels, bool prefetch, cons
             store(tile->sums + row * tile->sums_stride + i * LANES, sums[row][i]);
 }
 
+// How many of the rows that are left to take. A last tile of one or two rows would wait on the
+// latency of its FMAs.
+static inline int64_t next_tile_rows(int64_t rows) {
+    return rows == TILE_ROWS + 1 || rows == TILE_ROWS + 2 ? 4 : least(rows, TILE_ROWS);
+}
+
 // 1 to `most_rows` rows.
 INLINE void multiply_rows(Dtype dtype, int64_t rows, int most_rows, int panels, bool prefetch,
                           const Tile *tile) {
