@@ -37,6 +37,8 @@ typedef struct {
     int64_t projected_stride, out_stride;
     // In the thread's scratch. `convolved` is [BLOCK_TOKENS][channels].
     float *panels, *history, *convolved;
+    // What the thread will probably read next. It is fetched while these matrices are folded.
+    const float *next_state;
 } Sequence;
 
 static float *state_at(const Delta *call, int64_t page, int64_t key_head) {
@@ -52,16 +54,24 @@ static const float *input_at(const Sequence *sequence, int64_t token) {
     return sequence->history + (token + head->conv_tokens - 1) * channels(head);
 }
 
+INLINE void copy_panel_row(float *stored, float *panel_row, int64_t count, bool to_panel) {
+    UNROLL for (int i = 0; i < PANEL; i += LANES) {
+        if (to_panel) store(panel_row + i, load_some(stored + i, most(0, count - i)));
+        else store_some(stored + i, load(panel_row + i), most(0, count - i));
+    }
+}
+
 INLINE void copy_matrices(const DeltaHead *head, float *stored, float *panels, bool to_panels) {
-    int64_t width = head->value_dim, padded_width = ceil_div(width, PANEL) * PANEL;
-    for (int64_t member = 0; member < head->group; member++, panels += padded_width * head->key_dim)
-        for (int64_t row = 0; row < head->key_dim; row++, stored += width)
-            for (int64_t i = 0; i < padded_width; i += LANES) {
-                float *at = panels + (i / PANEL * head->key_dim + row) * PANEL + i % PANEL;
-                int64_t count = most(0, width - i);
-                if (to_panels) store(at, load_some(stored + i, count));
-                else store_some(stored + i, load(at), count);
-            }
+    int64_t width = head->value_dim, rows = head->key_dim, whole_width = width / PANEL * PANEL;
+    int64_t padded_width = ceil_div(width, PANEL) * PANEL;
+    for (int64_t member = 0; member < head->group; member++, panels += padded_width * rows)
+        for (int64_t row = 0; row < rows; row++, stored += width) {
+            float *at = panels + row * PANEL;
+            for (int64_t i = 0; i < whole_width; i += PANEL, at += rows * PANEL)
+                copy_panel_row(stored + i, at, PANEL, to_panels);
+            if (whole_width < width)
+                copy_panel_row(stored + whole_width, at, width - whole_width, to_panels);
+        }
 }
 
 INLINE void scale_to_length(float *x, int64_t size, float length) {
@@ -109,9 +119,13 @@ static SIMD __attribute__((noinline)) void fold(const Sequence *sequence, const 
     const float *query = sequence->convolved, *key = query + dim, *value = key + dim + first;
     // What the matrix holds for the token's key, before the token's decay.
     Vec held[2] = {0};
-    for (int64_t row = 0; row < dim; row++)
+    // Each of a token's two passes asks for half of the same panel's bytes in the next state.
+    const float *ahead = sequence->next_state + ((float *)panel - sequence->panels);
+    for (int64_t row = 0; row < dim; row++) {
+        __builtin_prefetch(ahead + row * LANES, 0, 2);
         UNROLL for (int half = 0; half < 2; half++)
             held[half] = fmadd(splat(key[row]), panel[row][half], held[half]);
+    }
 
     for (int64_t token = 0; token < tokens; token++, query += size, key += size, value += size) {
         Vec decay = splat(steps[token].decay), write[2], read[2] = {0};
@@ -123,6 +137,7 @@ static SIMD __attribute__((noinline)) void fold(const Sequence *sequence, const 
         // One pass also reads for the next token, with the same chain of FMAs as the loop above.
         const float *next_key = token + 1 < tokens ? key + size : key;
         for (int64_t row = 0; row < dim; row++) {
+            __builtin_prefetch(ahead + (dim + row) * LANES, 0, 2);
             Vec queried = splat(query[row]), written = splat(key[row]), next = splat(next_key[row]);
             UNROLL for (int half = 0; half < 2; half++) {
                 Vec x = panel[row][half] = fmadd(written, write[half], decay * panel[row][half]);
@@ -188,6 +203,13 @@ static Sequence sequence_of(const Delta *call, int64_t row, int64_t key_head, fl
     };
 }
 
+// NULL if there is no such task, or it starts from zeros.
+static const float *source_of_task(const Delta *call, int64_t task) {
+    int64_t row = task / call->weights.heads;
+    if (row == call->rows || call->state_pages[row][0] < 0) return NULL;
+    return state_at(call, call->state_pages[row][0], task % call->weights.heads);
+}
+
 static SIMD void delta_task(const void *argument, int64_t task, int member) {
     const Job *job = argument;
     const Delta *call = job->call;
@@ -197,6 +219,8 @@ static SIMD void delta_task(const void *argument, int64_t task, int member) {
     int64_t tokens = call->row_starts[row + 1] - call->row_starts[row];
     float *scratch = job->scratch + member * job->scratch_floats;
     Sequence sequence = sequence_of(call, row, key_head, scratch);
+    sequence.next_state = source_of_task(call, task + 1);
+    if (!sequence.next_state) sequence.next_state = scratch;
 
     if (source < 0) {
         memset(scratch, 0, (panel_floats(head) + history_floats(head)) * sizeof(float));
