@@ -78,6 +78,22 @@ class Compiled(Protocol):
         /,
     ) -> None: ...
 
+    def expert(self, gate_up: MatrixFields, down: MatrixFields, /) -> bytes:
+        """Several of these, joined, are the `experts` of a mixture."""
+
+    def mix_experts(
+        self,
+        team: Team,
+        experts: bytes,
+        x: int,
+        chosen: int,
+        shares: int,
+        out: int,
+        tokens: int,
+        experts_per_token: int,
+        /,
+    ) -> None: ...
+
     def mix_delta(
         self,
         team: Team,

@@ -1,6 +1,6 @@
 """The compiled CPU kernels. This side allocates, and checks what it hands over by address."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 from engine.batch import Batch
 from engine.kernels.compiled import Compiled, MatrixFields, PoolFields, RowsFields, Team
 from engine.kernels.delta import DeltaWeights, state_pages_of
-from engine.kernels.experts import LoopedExperts
+from engine.kernels.experts import ClampedGlu, Expert, LoopedBank, LoopedExperts
 from engine.kernels.interface import Activation, DenseLayer, DenseStack, HeadNorm, Rotation
 from kvstore.memory.buffers import private_memory
 
@@ -27,6 +27,48 @@ class NativeMatrix(NamedTuple):
     fields: MatrixFields
     # What the addresses in `fields` point into.
     owners: tuple[Tensor, Tensor | None]
+
+
+class NativeBank(NamedTuple):
+    looped: LoopedBank[NativeMatrix]
+    # The addresses of its matrices, as the compiled loop takes them.
+    described: bytes
+
+
+class NativeExperts:
+    """LoopedExperts, with the loop compiled. The results are the same to the bit."""
+
+    def __init__(self, module: Compiled, team: Team, looped: LoopedExperts[NativeMatrix]) -> None:
+        self._module = module
+        self._team = team
+        self._looped = looped
+
+    def pack(self, experts: Iterable[Expert], count: int, clamped: ClampedGlu | None) -> NativeBank:
+        bank = self._looped.pack(experts, count, clamped)
+        parts = (self._module.expert(up.fields, down.fields) for up, down in bank.matrices)
+        return NativeBank(bank, b"".join(parts))
+
+    def route(self, logits: Tensor, count: int, normalised: bool) -> tuple[Tensor, Tensor]:
+        return self._looped.route(logits, count, normalised)
+
+    def mix(self, x: Tensor, bank: NativeBank, chosen: Tensor, shares: Tensor) -> Tensor:
+        # That gate uses torch's exp, and another's rounding would not match the stored pages.
+        if bank.looped.clamped:
+            return self._looped.mix(x, bank.looped, chosen, shares)
+        tokens, experts_per_token = chosen.shape
+        _, down = bank.looped.matrices[0]
+        out = torch.empty_like(x)
+        self._module.mix_experts(
+            self._team,
+            bank.described,
+            _address(x, tokens * down.out_size),
+            _address(chosen, chosen.numel(), torch.int64),
+            _address(shares, chosen.numel()),
+            out.data_ptr(),
+            tokens,
+            experts_per_token,
+        )
+        return out
 
 
 class NativeDelta:
@@ -71,8 +113,8 @@ class NativeKernels:
         self._arena = torch.empty(0, dtype=torch.uint8)
 
     @property
-    def experts(self) -> LoopedExperts[NativeMatrix]:
-        return LoopedExperts(self)
+    def experts(self) -> NativeExperts:
+        return NativeExperts(self._module, self._team, LoopedExperts(self))
 
     @property
     def delta(self) -> NativeDelta:

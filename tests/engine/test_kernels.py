@@ -17,6 +17,7 @@ from torch.testing import assert_close
 from engine.batch import Batch, BatchRow
 from engine.kernels import _avx2, _avx512
 from engine.kernels.compiled import runnable_modules
+from engine.kernels.experts import Expert, LoopedExperts
 from engine.kernels.interface import DenseLayer, HeadNorm, Rotation
 from engine.kernels.native import NativeKernels
 from engine.kernels.plain import PlainKernels
@@ -236,6 +237,7 @@ def test_attend_within_a_window_and_with_sinks(
 )
 @example(8170, [1] * 50, 3, 64, 16, None, False)  # where splits double
 @example(20_000, [1, 300, 1], 2, 10, 1, 8200, True)
+@example(230, [1, 2, 40, 7, 1, 9], 3, 80, 16, 50, True)  # few tokens, across a split's end
 def test_a_token_attends_alike_alone_and_in_any_chunk(
     native, dtype, start, chunks, group, dim, page_size, window_tokens, has_sinks
 ):
@@ -250,8 +252,15 @@ def test_a_token_attends_alike_alone_and_in_any_chunk(
     assert torch.equal(native.attend(queries, Batch.of(cut, page_size), *layer), whole)
 
 
-def test_a_token_that_overflows_spoils_only_those_that_see_it(native):
-    queries, [row], pool = attention_case([(0, 100)], torch.float16)
+def test_rows_attend_alike_once_a_batch_has_no_more_room_for_partial_results(native):
+    queries, [row], pool = attention_case([(2000, 2)], torch.bfloat16, 1, 64, 2)
+    crowded = attend(native, queries.repeat(140, 1), [row] * 140, pool)
+    assert torch.equal(crowded, attend(native, queries, [row], pool).repeat(140, 1))
+
+
+@pytest.mark.parametrize("group", [1, 3], ids=["by splits", "by chunks"])
+def test_a_token_that_overflows_spoils_only_those_that_see_it(native, group):
+    queries, [row], pool = attention_case([(0, 100)], torch.float16, group=group)
     case = queries, Batch.of([row], 16), pool, LAYER, 20
     before = native.attend(*case)
     pool[row.pages[2], :, LAYER, :, 9] = torch.inf
@@ -306,6 +315,32 @@ def test_results_depend_on_neither_batch_nor_threads(native, module, dtype, thre
     alone = zip(queries.split([new for _, new in spans]), rows, strict=True)
     parts = [attend(native, row_queries, [row], pool) for row_queries, row in alone]
     assert torch.equal(attend(kernels, queries, rows, pool), torch.cat(parts))
+
+
+def random_bank(kernels, dtype, count, hidden, inner):
+    experts = [
+        Expert(random_weight(2 * inner, hidden, dtype), random_weight(hidden, inner, dtype))
+        for _ in range(count)
+    ]
+    return kernels.experts.pack(experts, count, None)
+
+
+@each_dtype
+@settings(max_examples=20)
+@given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 4), st.integers(1, 70))
+def test_compiled_experts_equal_the_loop_to_the_bit(native, dtype, tokens, count, per_token, size):
+    bank, x = random_bank(native, dtype, count, size, 21), torch.randn(tokens, size)
+    # A router never names an expert twice, but the kernel must not count on that.
+    routing = torch.randint(count, (tokens, per_token)), torch.rand(tokens, per_token)
+    expected = LoopedExperts(native).mix(x, bank.looped, *routing)
+    assert torch.equal(native.experts.mix(x, bank, *routing), expected)
+
+
+@pytest.mark.parametrize("expert", [-1, 2])
+def test_an_expert_outside_the_bank_is_refused(native, expert):
+    bank = random_bank(native, torch.float32, 2, 4, 4)
+    with pytest.raises(IndexError, match="outside the bank"):
+        native.experts.mix(torch.ones(1, 4), bank, torch.tensor([[0, expert]]), torch.ones(1, 2))
 
 
 def dense_layer(kernels, dtype, hidden, inner, heads, dim, fancy):

@@ -111,6 +111,21 @@ typedef struct {
     Attention attention;
 } DenseStack;
 
+// Its gate is SiLU.
+typedef struct {
+    Matrix gate_up, down;
+} Expert;
+
+typedef struct {
+    const Expert *experts;  // at least one, and all of one shape
+    int64_t expert_count;
+    const float *x;
+    const int64_t *chosen;  // [token][experts_per_token], as `shares` is
+    const float *shares;
+    float *out;
+    int64_t tokens, experts_per_token;
+} Mixture;
+
 // This and the next are as in delta.py.
 typedef struct {
     int64_t group, key_dim, value_dim, conv_tokens;
@@ -143,5 +158,6 @@ void linear(Team *team, const Linear *call);
 void rms_norm(Team *team, const Norm *call);
 Status rotate_and_store(Team *team, const Rotate *call);
 Status attend(Team *team, const Attention *call);
+Status mix_experts(Team *team, const Mixture *call);
 Status mix_delta(Team *team, const Delta *call);
 Status run_dense_stack(Team *team, const DenseStack *call);

@@ -133,6 +133,28 @@ static PyObject *py_attend(PyObject *Py_UNUSED(module), PyObject *args) {
     return result(status, "a page is outside the pool");
 }
 
+static PyObject *py_expert(PyObject *Py_UNUSED(module), PyObject *args) {
+    Expert expert = {0};
+    if (!PyArg_ParseTuple(args, MATRIX_FORMAT MATRIX_FORMAT, MATRIX_FIELDS(expert.gate_up),
+                          MATRIX_FIELDS(expert.down)))
+        return NULL;
+    return PyBytes_FromStringAndSize((const char *)&expert, sizeof expert);
+}
+
+static PyObject *py_mix_experts(PyObject *Py_UNUSED(module), PyObject *args) {
+    Team *team;
+    Mixture call;
+    Py_ssize_t experts_bytes;
+    Status status;
+    if (!PyArg_ParseTuple(args, "O&y#O&O&O&O&ll", to_team, &team, &call.experts, &experts_bytes,
+                          ADDRESS(call.x), ADDRESS(call.chosen), ADDRESS(call.shares),
+                          ADDRESS(call.out), &call.tokens, &call.experts_per_token))
+        return NULL;
+    call.expert_count = experts_bytes / sizeof(Expert);
+    WITHOUT_GIL(status = mix_experts(team, &call));
+    return result(status, "a chosen expert is outside the bank");
+}
+
 static PyObject *py_mix_delta(PyObject *Py_UNUSED(module), PyObject *args) {
     Team *team;
     Delta call;
@@ -194,6 +216,8 @@ static PyMethodDef methods[] = {
     {"rms_norm", py_rms_norm, METH_VARARGS, NULL},
     {"rotate_and_store", py_rotate_and_store, METH_VARARGS, NULL},
     {"attend", py_attend, METH_VARARGS, NULL},
+    {"expert", py_expert, METH_VARARGS, NULL},
+    {"mix_experts", py_mix_experts, METH_VARARGS, NULL},
     {"mix_delta", py_mix_delta, METH_VARARGS, NULL},
     {"dense_layer", py_dense_layer, METH_VARARGS, NULL},
     {"run_dense_stack", py_run_dense_stack, METH_VARARGS, NULL},

@@ -92,7 +92,8 @@ def rewrite(folder, change):
 
 def load(config, checkpoint, kernels, collectives=ALONE, dtype=torch.float32):
     loader = WeightLoader(checkpoint, kernels, dtype, collectives)
-    layer = Experts(config, HIDDEN, loader, LAYER, LoopedExperts(kernels))
+    experts = LoopedExperts(kernels) if isinstance(kernels, Mock) else kernels.experts
+    layer = Experts(config, HIDDEN, loader, LAYER, experts)
     checkpoint.check_all_taken()
     return layer
 
