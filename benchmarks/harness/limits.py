@@ -22,6 +22,10 @@ class Limits(NamedTuple):
     def least_s(self, work: Work) -> float:
         return work.prefill_flops / self.flops_per_s + work.decode_bytes / self.read_bytes_per_s
 
+    def overlapped_s(self, flops: float, read_bytes: float) -> float:
+        """For one step, whose arithmetic can run while it reads."""
+        return max(flops / self.flops_per_s, read_bytes / self.read_bytes_per_s)
+
 
 def measure_limits(threads: int) -> Limits:
     with tempfile.TemporaryDirectory() as folder:
