@@ -22,6 +22,8 @@ from benchmarks.speculation.turns import (
     stream_chats,
     take_turns,
 )
+from benchmarks.speculation.twins import running_twins
+from wire.settings import Speculation
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # The fastest of those that benchmarks/README.md lists.
@@ -67,7 +69,7 @@ def _stories(streams: int, tokens: int, server: Server, run: int) -> Turn:
 
 WORKLOADS = {
     "rewrite": Workload("Rewriting a file", _kvrelay_rewrite, 3, 2.5, with_prompt=True),
-    "novel": Workload("Novel text", partial(_stories, 1, 48), 20, 0.98),
+    "novel": Workload("Novel text", partial(_stories, 1, 48), 30, 0.98),
     "eight-streams": Workload("Eight streams of it", partial(_stories, 8, 32), 14, 0.98),
 }
 
@@ -133,28 +135,29 @@ def main() -> None:
         name: WORKLOADS[name]._replace(runs=args.runs or WORKLOADS[name].runs)
         for name in args.workloads
     }
-    serve = ("--model", args.model, "--device=cpu", "--prefill=0", "--no-warm-next-turn")
-    speculation = "off" if args.control else "ngram"
+    speculation: Speculation = "off" if args.control else "ngram"
     columns = ["Workload", "Against", speculation, "Other", "Ratio", "Goal", "Same text"]
     columns += ["Tokens", "Accepted", "Rejected"]
     print(f"Output tokens/s on {THREADS} threads: median (range). A ratio is the median of each")
     print("run's, with its 95% interval, or with the range for under six runs.\n")
     print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
-    with running_kvrelay(*serve, f"--speculation={speculation}", store="none") as ours:
-        with running_kvrelay(*serve, "--speculation=off", store="none") as off:
-            for workload in chosen.values():
-                for server in (ours, off):  # which also caches the stories' prompts
-                    streams = 1 if workload.with_prompt else len(STORIES)
-                    _stories(streams, _WARM_UP_TOKENS, server, workload.runs)
-                _print_rows(compare(workload, ours, "off", partial(workload.turn, off)))
-        # Only now, because even an idle cluster takes some of the cores.
-        if args.llama_server and "rewrite" in chosen:
-            flags = ["-np", "1", "-c", "2048", *shlex.split(args.llama_flags)]
-            with running_llama_cpp(args.llama_server, args.gguf, flags) as llama_cpp:
-                stream_chats(llama_cpp, STORIES[:1], _WARM_UP_TOKENS, {})
-                theirs = partial(_rewrite, llama_cpp, cache_prompt=False)
-                rewrite = chosen["rewrite"]._replace(goal=1)
-                _print_rows(compare(rewrite, ours, "llama.cpp", theirs))
+    with running_twins(args.model, [speculation, "off"]) as (ours, off):
+        for workload in chosen.values():
+            for server in (ours, off):  # which also caches the stories' prompts
+                streams = 1 if workload.with_prompt else len(STORIES)
+                _stories(streams, _WARM_UP_TOKENS, server, workload.runs)
+            _print_rows(compare(workload, ours, "off", partial(workload.turn, off)))
+    if args.llama_server and "rewrite" in chosen:
+        serve = ("--model", args.model, "--device=cpu", "--prefill=0", "--no-warm-next-turn")
+        flags = ["-np", "1", "-c", "2048", *shlex.split(args.llama_flags)]
+        with (
+            running_kvrelay(*serve, f"--speculation={speculation}", store="none") as ours,
+            running_llama_cpp(args.llama_server, args.gguf, flags) as llama_cpp,
+        ):
+            for server in (ours, llama_cpp):
+                stream_chats(server, STORIES[:1], _WARM_UP_TOKENS, {})
+            theirs = partial(_rewrite, llama_cpp, cache_prompt=False)
+            _print_rows(compare(chosen["rewrite"]._replace(goal=1), ours, "llama.cpp", theirs))
 
 
 if __name__ == "__main__":
