@@ -105,8 +105,8 @@ void linear(Team *team, const Linear *call) {
     Job job = {
         .call = *call,
         .task_tokens = ceil_div(ceil_div(call->tokens, row_tasks), TILE_ROWS) * TILE_ROWS,
-        // A decode step has few tokens and short jobs, which only small tasks share out evenly.
-        .task_panels = call->tokens <= 4 * TILE_ROWS ? TILE_PANELS : TASK_PANELS,
+        // With few tokens a job has few tasks, and only small ones share out evenly.
+        .task_panels = row_tasks == 1 ? TILE_PANELS : TASK_PANELS,
         .slice_depth = ceil_div(depth, ceil_div(depth, SLICE_DEPTH)),
     };
     job.column_tasks = ceil_div(panel_count(&call->matrix), job.task_panels);
