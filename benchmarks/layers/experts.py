@@ -69,8 +69,10 @@ def main() -> None:
     print("| Model | Tokens | Median, ms | Of the limit |\n|---|---|---|---|")
     for model, shape in SHAPES.items():
         kernels = best_kernels(threads).experts
-        bank, limits = random_bank(kernels, shape), measure_limits(threads)
+        bank = random_bank(kernels, shape)
         for tokens, runs in RUNS_BY_TOKENS.items():
+            # A shared machine's speed drifts, so each row has limits of its own.
+            limits = measure_limits(threads)
             steps = [timed_step(kernels, shape, bank, tokens, limits) for _ in range(runs)]
             elapsed_s, share = map(statistics.median, zip(*steps, strict=True))
             print(f"| {model} | {tokens} | {1000 * elapsed_s:.1f} | {share:.0%} |", flush=True)

@@ -78,13 +78,13 @@ class Compiled(Protocol):
         /,
     ) -> None: ...
 
-    def expert(self, gate_up: MatrixFields, down: MatrixFields, /) -> bytes:
-        """Several of these, joined, are the `experts` of a mixture."""
+    def matrix(self, matrix: MatrixFields, /) -> bytes:
+        """Several of these, joined, are the `matrices` of a grouped product."""
 
-    def mix_experts(
+    def grouped_linear(
         self,
         team: Team,
-        experts: bytes,
+        matrices: bytes,
         x: int,
         chosen: int,
         shares: int,

@@ -21,6 +21,12 @@ class ClampedGlu:
     gain: float
     limit: float
 
+    def apply(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        gate = gate.clamp(max=self.limit)
+        up = up.clamp(-self.limit, self.limit)
+        return times_sigmoid(up.add_(1).mul_(gate), gate * self.gain)
+
 
 class Expert(NamedTuple):
     """Contiguous tensors. The biases are float32."""
@@ -98,7 +104,4 @@ class LoopedExperts(Generic[Matrix]):
     def _activate(self, x: Tensor, gate_up: Matrix, clamped: ClampedGlu | None) -> Tensor:
         if clamped is None:
             return self._kernels.gated_linear(x, gate_up)
-        gate, up = self._kernels.linear(x, gate_up).chunk(2, dim=1)
-        gate = gate.clamp(max=clamped.limit)
-        up = up.clamp(-clamped.limit, clamped.limit)
-        return times_sigmoid(up.add_(1).mul_(gate), gate * clamped.gain)
+        return clamped.apply(self._kernels.linear(x, gate_up))

@@ -19,6 +19,8 @@ _ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
 _LINE_BYTES = 64
 
 _ARENA_BYTES = 64 << 20
+# With more rows a clamped gate's temporaries leave the CPU's caches, and LoopedExperts is faster.
+_MOST_CLAMPED_ROWS = 256
 
 
 class NativeMatrix(NamedTuple):
@@ -31,12 +33,13 @@ class NativeMatrix(NamedTuple):
 
 class NativeBank(NamedTuple):
     looped: LoopedBank[NativeMatrix]
-    # The addresses of its matrices, as the compiled loop takes them.
-    described: bytes
+    # Its experts' matrices, as the compiled module takes them.
+    gate_ups: bytes
+    downs: bytes
 
 
 class NativeExperts:
-    """LoopedExperts, with the loop compiled. The results are the same to the bit."""
+    """LoopedExperts, with its loop compiled. The results are the same to the bit."""
 
     def __init__(self, module: Compiled, team: Team, looped: LoopedExperts[NativeMatrix]) -> None:
         self._module = module
@@ -45,30 +48,35 @@ class NativeExperts:
 
     def pack(self, experts: Iterable[Expert], count: int, clamped: ClampedGlu | None) -> NativeBank:
         bank = self._looped.pack(experts, count, clamped)
-        parts = (self._module.expert(up.fields, down.fields) for up, down in bank.matrices)
-        return NativeBank(bank, b"".join(parts))
+        gate_ups, downs = (
+            b"".join(self._module.matrix(matrix.fields) for matrix in matrices)
+            for matrices in zip(*bank.matrices, strict=True)
+        )
+        return NativeBank(bank, gate_ups, downs)
 
     def route(self, logits: Tensor, count: int, normalised: bool) -> tuple[Tensor, Tensor]:
         return self._looped.route(logits, count, normalised)
 
     def mix(self, x: Tensor, bank: NativeBank, chosen: Tensor, shares: Tensor) -> Tensor:
-        # That gate uses torch's exp, and another's rounding would not match the stored pages.
-        if bank.looped.clamped:
+        (gate_up, down), clamped = bank.looped.matrices[0], bank.looped.clamped
+        tokens, choices = len(chosen), chosen.numel()
+        if clamped and choices > _MOST_CLAMPED_ROWS:
             return self._looped.mix(x, bank.looped, chosen, shares)
-        tokens, experts_per_token = chosen.shape
-        _, down = bank.looped.matrices[0]
-        out = torch.empty_like(x)
-        self._module.mix_experts(
-            self._team,
-            bank.described,
-            _address(x, tokens * down.out_size),
-            _address(chosen, chosen.numel(), torch.int64),
-            _address(shares, chosen.numel()),
-            out.data_ptr(),
-            tokens,
-            experts_per_token,
-        )
-        return out
+        chosen_at = _address(chosen, choices, torch.int64)
+
+        def multiply(matrices: bytes, source: int, shares_at: int, out: Tensor) -> Tensor:
+            self._module.grouped_linear(
+                self._team, matrices, source, chosen_at, shares_at, out.data_ptr(), *chosen.shape
+            )
+            return out
+
+        source = _address(x, tokens * gate_up.in_size)
+        inner = multiply(bank.gate_ups, source, 0, x.new_empty(choices, gate_up.out_size))
+        # This gate stays in torch, since another exp would not round as the stored pages' did.
+        if clamped:
+            inner = clamped.apply(inner)
+        source = _address(inner, choices * down.in_size)
+        return multiply(bank.downs, source, _address(shares, choices), torch.empty_like(x))
 
 
 class NativeDelta:

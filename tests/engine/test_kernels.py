@@ -17,7 +17,7 @@ from torch.testing import assert_close
 from engine.batch import Batch, BatchRow
 from engine.kernels import _avx2, _avx512
 from engine.kernels.compiled import runnable_modules
-from engine.kernels.experts import Expert, LoopedExperts
+from engine.kernels.experts import ClampedGlu, Expert, LoopedExperts
 from engine.kernels.interface import DenseLayer, HeadNorm, Rotation
 from engine.kernels.native import NativeKernels
 from engine.kernels.plain import PlainKernels
@@ -317,19 +317,27 @@ def test_results_depend_on_neither_batch_nor_threads(native, module, dtype, thre
     assert torch.equal(attend(kernels, queries, rows, pool), torch.cat(parts))
 
 
-def random_bank(kernels, dtype, count, hidden, inner):
+def random_bank(kernels, dtype, count, hidden, inner, clamped=None):
     experts = [
         Expert(random_weight(2 * inner, hidden, dtype), random_weight(hidden, inner, dtype))
         for _ in range(count)
     ]
-    return kernels.experts.pack(experts, count, None)
+    return kernels.experts.pack(experts, count, clamped)
 
 
 @each_dtype
 @settings(max_examples=20)
-@given(st.integers(1, 40), st.integers(1, 9), st.integers(1, 4), st.integers(1, 70))
-def test_compiled_experts_equal_the_loop_to_the_bit(native, dtype, tokens, count, per_token, size):
-    bank, x = random_bank(native, dtype, count, size, 21), torch.randn(tokens, size)
+@given(
+    st.integers(1, 40),
+    st.integers(1, 9),
+    st.integers(1, 4),
+    st.integers(1, 70),
+    st.sampled_from([None, ClampedGlu(1.702, 1.5)]),
+)
+def test_compiled_experts_equal_the_loop_to_the_bit(
+    native, dtype, tokens, count, per_token, size, clamped
+):
+    bank, x = random_bank(native, dtype, count, size, 21, clamped), torch.randn(tokens, size)
     # A router never names an expert twice, but the kernel must not count on that.
     routing = torch.randint(count, (tokens, per_token)), torch.rand(tokens, per_token)
     expected = LoopedExperts(native).mix(x, bank.looped, *routing)

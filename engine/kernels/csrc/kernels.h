@@ -111,20 +111,18 @@ typedef struct {
     Attention attention;
 } DenseStack;
 
-// Its gate is SiLU.
+// One product of a layer's experts. Without `shares`, `x` has a row for each token, and `out` one
+// for each entry of `chosen`, sorted by expert. With them it is the other way round: a token gets
+// the sum of its products, each times its share, in the order of the experts.
 typedef struct {
-    Matrix gate_up, down;
-} Expert;
-
-typedef struct {
-    const Expert *experts;  // at least one, and all of one shape
-    int64_t expert_count;
+    const Matrix *matrices;  // one for each expert, and all of one shape; a gate is SiLU
+    int64_t experts;
     const float *x;
     const int64_t *chosen;  // [token][experts_per_token], as `shares` is
     const float *shares;
     float *out;
     int64_t tokens, experts_per_token;
-} Mixture;
+} GroupedLinear;
 
 // This and the next are as in delta.py.
 typedef struct {
@@ -158,6 +156,6 @@ void linear(Team *team, const Linear *call);
 void rms_norm(Team *team, const Norm *call);
 Status rotate_and_store(Team *team, const Rotate *call);
 Status attend(Team *team, const Attention *call);
-Status mix_experts(Team *team, const Mixture *call);
+Status grouped_linear(Team *team, const GroupedLinear *call);
 Status mix_delta(Team *team, const Delta *call);
 Status run_dense_stack(Team *team, const DenseStack *call);

@@ -133,25 +133,23 @@ static PyObject *py_attend(PyObject *Py_UNUSED(module), PyObject *args) {
     return result(status, "a page is outside the pool");
 }
 
-static PyObject *py_expert(PyObject *Py_UNUSED(module), PyObject *args) {
-    Expert expert = {0};
-    if (!PyArg_ParseTuple(args, MATRIX_FORMAT MATRIX_FORMAT, MATRIX_FIELDS(expert.gate_up),
-                          MATRIX_FIELDS(expert.down)))
-        return NULL;
-    return PyBytes_FromStringAndSize((const char *)&expert, sizeof expert);
+static PyObject *py_matrix(PyObject *Py_UNUSED(module), PyObject *args) {
+    Matrix matrix = {0};
+    if (!PyArg_ParseTuple(args, MATRIX_FORMAT, MATRIX_FIELDS(matrix))) return NULL;
+    return PyBytes_FromStringAndSize((const char *)&matrix, sizeof matrix);
 }
 
-static PyObject *py_mix_experts(PyObject *Py_UNUSED(module), PyObject *args) {
+static PyObject *py_grouped_linear(PyObject *Py_UNUSED(module), PyObject *args) {
     Team *team;
-    Mixture call;
-    Py_ssize_t experts_bytes;
+    GroupedLinear call;
+    Py_ssize_t matrices_bytes;
     Status status;
-    if (!PyArg_ParseTuple(args, "O&y#O&O&O&O&ll", to_team, &team, &call.experts, &experts_bytes,
+    if (!PyArg_ParseTuple(args, "O&y#O&O&O&O&ll", to_team, &team, &call.matrices, &matrices_bytes,
                           ADDRESS(call.x), ADDRESS(call.chosen), ADDRESS(call.shares),
                           ADDRESS(call.out), &call.tokens, &call.experts_per_token))
         return NULL;
-    call.expert_count = experts_bytes / sizeof(Expert);
-    WITHOUT_GIL(status = mix_experts(team, &call));
+    call.experts = matrices_bytes / sizeof(Matrix);
+    WITHOUT_GIL(status = grouped_linear(team, &call));
     return result(status, "a chosen expert is outside the bank");
 }
 
@@ -216,8 +214,8 @@ static PyMethodDef methods[] = {
     {"rms_norm", py_rms_norm, METH_VARARGS, NULL},
     {"rotate_and_store", py_rotate_and_store, METH_VARARGS, NULL},
     {"attend", py_attend, METH_VARARGS, NULL},
-    {"expert", py_expert, METH_VARARGS, NULL},
-    {"mix_experts", py_mix_experts, METH_VARARGS, NULL},
+    {"matrix", py_matrix, METH_VARARGS, NULL},
+    {"grouped_linear", py_grouped_linear, METH_VARARGS, NULL},
     {"mix_delta", py_mix_delta, METH_VARARGS, NULL},
     {"dense_layer", py_dense_layer, METH_VARARGS, NULL},
     {"run_dense_stack", py_run_dense_stack, METH_VARARGS, NULL},
