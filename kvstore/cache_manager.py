@@ -204,9 +204,9 @@ class CacheManager:
         self.dequeue(cache_state)
         return AllocationResult(allocation, hits, potential_hits, load)
 
-    def grow(self, allocation: KVAllocation, total_pages: int) -> bool:
+    def grow(self, allocation: KVAllocation, total_pages: int, spare_pages: int = 0) -> bool:
         """Makes room for a sequence that long, evicting as needed, or else changes nothing."""
-        return self.tree.grow(allocation, total_pages)
+        return self.tree.grow(allocation, total_pages, spare_pages)
 
     def add_checkpoints(self, allocation: KVAllocation, *pages: int) -> None:
         """Other requests are likely to resume after so many pages of this one."""

@@ -1,4 +1,4 @@
-"""Follows a draft through a grammar, without touching the matcher that decides the answer."""
+"""Gives the masks for the draws after draft tokens, without moving the request's own matcher."""
 
 import contextlib
 import time

@@ -29,10 +29,14 @@ class DraftScheduler:
             return min(tokens, self._cache.draft_limit(own_end - 1) - own_end)
         return tokens
 
-    def add(self, scheduled: ScheduledTokens, tokens: int) -> ScheduledTokens:
-        """Lengthens an entry of a plan by up to `tokens` of its `room`. Nobody is retracted."""
+    def add(self, scheduled: ScheduledTokens, tokens: int, spare_pages: int) -> ScheduledTokens:
+        """Lengthens an entry of a plan by up to `tokens` of its `room`.
+
+        It takes pages only if `spare_pages` are left, since it keeps them even if it is rejected.
+        """
         allocation, own_end = scheduled.request.held_allocation, scheduled.end_token
-        if not self._cache.grow(allocation, pages_for(own_end + tokens, self._page_size)):
+        total_pages = pages_for(own_end + tokens, self._page_size)
+        if not self._cache.grow(allocation, total_pages, spare_pages):
             tokens = min(tokens, -own_end % self._page_size)
         if not (tokens and self._cache.begin_draft(allocation, own_end - 1, own_end + tokens)):
             return scheduled

@@ -13,7 +13,7 @@ import numpy as np
 # A token costs little while a step waits for memory, and more once it waits for arithmetic. So each
 # of these ranges of a step's extra tokens has a price of its own.
 _RANGES = tuple(pairwise((0, 1, 2, 4, 8, 16, 32, 64, 128, math.inf)))
-_PRIOR_STALL_PRICE = 0.1
+_PRIOR_STALL_PRICE, _STALL_DEVIATION = 0.03, 0.1
 _CPU_SPARE_TOKENS, _GPU_SPARE_TOKENS = 3, 50  # first guesses at how many a step takes for little
 _STEP_NOISE = 0.1  # the deviation of the ratio of two like steps' times
 _MOST_DEVIATIONS = 2  # a larger surprise is more likely a hiccup of the machine
@@ -39,7 +39,7 @@ class DraftCost:
         self._priors = np.array([_PRIOR_STALL_PRICE, *[token_price] * len(_RANGES)])
         self._prices: list[float] = self._priors.tolist()
         deviation = 1 / (2 * (rows + _CPU_SPARE_TOKENS))  # experts make tokens dear on a GPU too
-        self._first_covariance = np.diag([_PRIOR_STALL_PRICE, *[deviation] * len(_RANGES)]) ** 2
+        self._first_covariance = np.diag([_STALL_DEVIATION, *[deviation] * len(_RANGES)]) ** 2
         self._first_covariance[1:, 1:] += (2 * deviation) ** 2  # ranges tend to be dear together
         self._covariance = self._first_covariance.copy()
         self._steps = self._run_steps = 0

@@ -342,7 +342,7 @@ class BaseWorker(ABC, Generic[SchedulerT]):
         elapsed_s = now_s - max(step.launched_s, self._finished_s)
         plan, drawing = step.plan, step.drawing
         if self._speculator:  # routers and tenants' shares go by a step without drafts
-            elapsed_s /= self._speculator.step_finished(plan, overlapped=step.overlapped)
+            elapsed_s = self._speculator.without_drafts_s(plan, elapsed_s)
         self.scheduler.step_took(plan, elapsed_s)
         self._finished_s = now_s
         drawn = [list(islice(tokens, 1 + scheduled.draft_tokens)) for _, scheduled in drawing]
@@ -354,6 +354,8 @@ class BaseWorker(ABC, Generic[SchedulerT]):
                 self._verify(req_state, scheduled, own)
             elif req_state.awaits(scheduled):
                 self._sampled(req_state, token_message(own[0]))
+        if self._speculator:
+            self._speculator.step_finished(plan, time.monotonic(), overlapped=step.overlapped)
 
     def _verify(
         self, req_state: RequestState, scheduled: ScheduledTokens, drawn: list[SampledToken]

@@ -5,7 +5,6 @@ decides how many of the step's draws are kept: those up to the first that differ
 """
 
 import math
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -61,24 +60,31 @@ class Speculator:
     def add_drafts(self, plan: list[ScheduledTokens]) -> list[ScheduledTokens]:
         """Every earlier step must have finished."""
         if any(drafts := self._choose(plan, unknown_tokens=0, stalls=int(self._overlaps))):
-            plan = list(map(self._with_draft, plan, drafts))
+            pairs = zip(plan, drafts, strict=True)
+            plan = [self._with_draft(each, ids, len(plan)) if ids else each for each, ids in pairs]
         if self._has_stalled and not any(each.draft_tokens for each in plan):
             self._rest_steps = max(self._rest_steps, _REST_STEPS)
         self._has_stalled = False
         return plan
 
-    def step_finished(self, plan: Sequence[ScheduledTokens], *, overlapped: bool) -> float:
-        """Returns how many times as long as a step without drafts it is expected to have taken."""
-        now_s, rows = self._scheduler.now_s, len(plan)
+    def step_finished(
+        self, plan: Sequence[ScheduledTokens], now_s: float, *, overlapped: bool
+    ) -> None:
+        """Call it once the requests have the step's tokens, since taking those is a cost too."""
+        rows = len(plan)
         batch = (rows, plan[0].request.id) if all(each.decodes for each in plan) else None
         elapsed_s = now_s - self._finished_s if batch and batch == self._batch else 0.0
-        extra_tokens = sum(each.end_token - each.start_token for each in plan) - rows
-        shape = StepShape(extra_tokens, int(self._overlaps and not overlapped))
-        cost = self._cost_for(rows)
+        shape = StepShape(_extra_tokens(plan), int(self._overlaps and not overlapped))
         if elapsed_s and self._elapsed_s:
-            cost.learn(self._shape, shape, elapsed_s / self._elapsed_s)
+            self._cost_for(rows).learn(self._shape, shape, elapsed_s / self._elapsed_s)
         self._batch, self._shape, self._finished_s, self._elapsed_s = batch, shape, now_s, elapsed_s
-        return cost.of(StepShape(extra_tokens)) if batch else 1.0
+
+    def without_drafts_s(self, plan: Sequence[ScheduledTokens], elapsed_s: float) -> float:
+        """What a step would have taken without them. No estimate sets a new least time."""
+        if not all(each.decodes for each in plan):
+            return elapsed_s
+        estimate_s = elapsed_s / self._cost_for(len(plan)).of(StepShape(_extra_tokens(plan)))
+        return max(estimate_s, min(elapsed_s, self._scheduler.step_times.least_step_s or math.inf))
 
     def _choose(
         self, plan: Sequence[ScheduledTokens], *, unknown_tokens: int, stalls: int
@@ -102,7 +108,6 @@ class Speculator:
         ]
         lengths = draft_lengths(
             [draft.probabilities for draft in drafts],
-            _shares(plan),
             lambda tokens: cost.of(StepShape(tokens, stalls)),
             spare_draws,
             replays=scheduler.cache.replays_after_rejection,
@@ -128,11 +133,11 @@ class Speculator:
             probabilities[0] *= math.prod(draft.probabilities[:unknown_tokens])
         return Draft(draft.token_ids[kept], probabilities)
 
-    def _with_draft(self, scheduled: ScheduledTokens, token_ids: Sequence[int]) -> ScheduledTokens:
-        if not token_ids:
-            return scheduled
+    def _with_draft(
+        self, scheduled: ScheduledTokens, token_ids: Sequence[int], rows: int
+    ) -> ScheduledTokens:
         tokens = self._req_states[scheduled.request.id].set_draft(token_ids)
-        return self._scheduler.drafts.add(scheduled, tokens)
+        return self._scheduler.drafts.add(scheduled, tokens, spare_pages=rows)
 
     def _cost_for(self, rows: int) -> DraftCost:
         size_class = round(2 * math.log2(rows))
@@ -141,10 +146,6 @@ class Speculator:
         return self._costs[size_class]
 
 
-def _shares(plan: Sequence[ScheduledTokens]) -> list[float]:
-    """A tenant's rows divide its weight, so one with many cannot slow a step for its own gain."""
-    tenants = [each.request.tenant for each in plan]
-    rows = Counter(tenant.name for tenant in tenants)
-    weights = [tenant.weight / rows[tenant.name] for tenant in tenants]
-    total = sum(weights)
-    return [weight / total for weight in weights]
+def _extra_tokens(plan: Sequence[ScheduledTokens]) -> int:
+    """Drafts, and what rejections have left to replay."""
+    return sum(each.end_token - each.start_token for each in plan) - len(plan)

@@ -46,7 +46,7 @@ class Machine:
         plan, drafts = self.scheduler.plan(), self.scheduler.drafts
         if all(each.decodes for each in plan):
             wanted = [self.rng.randint(0, drafts.room(each.request)) for each in plan]
-            plan = [drafts.add(s, n) if n else s for s, n in zip(plan, wanted, strict=True)]
+            plan = [drafts.add(s, n, n % 2) if n else s for s, n in zip(plan, wanted, strict=True)]
             self.seen["cut"] += sum(wanted) > sum(each.draft_tokens for each in plan)
         accepted = [self.rng.choice((n := s.draft_tokens, self.rng.randint(0, n))) for s in plan]
         for scheduled, count in zip(plan, accepted, strict=True):

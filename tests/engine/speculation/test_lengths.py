@@ -21,30 +21,31 @@ def expected_tokens(probabilities):
     return 1 + sum(math.prod(probabilities[:n]) for n in range(1, len(probabilities) + 1))
 
 
-def test_no_other_lengths_do_better():
-    rng = random.Random(0)
+def test_no_row_loses_much_and_no_other_lengths_do_better_where_none_would():
+    rng, optimal = random.Random(0), 0
     for _ in range(200):
         rows = [[rng.random() for _ in range(rng.randint(0, 4))] for _ in range(rng.randint(1, 3))]
-        shares, most = [rng.random() / len(rows) for _ in rows], rng.randint(1, 9)
+        most = rng.randint(1, 9)
         costs = list(itertools.accumulate([1] + [rng.random() / 8 for _ in range(12)]))
-        gains = {
-            lengths: sum(
-                share * math.log(expected_tokens(row[:length]))
-                for row, share, length in zip(rows, shares, lengths, strict=True)
-            )
-            - math.log(costs[sum(lengths)])
+        speeds = {
+            lengths: [
+                expected_tokens(row[:length]) / costs[sum(lengths)]
+                for row, length in zip(rows, lengths, strict=True)
+            ]
             for lengths in itertools.product(*(range(len(row) + 1) for row in rows))
             if sum(lengths) <= most
         }
-        chosen = draft_lengths(rows, shares, lambda tokens, c=costs: c[int(tokens)], most)
-        assert gains[tuple(chosen)] == pytest.approx(max(gains.values()))
+        chosen = speeds[tuple(draft_lengths(rows, lambda tokens, c=costs: c[int(tokens)], most))]
+        assert min(chosen) >= 1 / 1.1
+        if min(best := max(speeds.values(), key=math.prod)) >= 1 / 1.1:
+            assert chosen == best
+            optimal += 1
+    assert 100 < optimal < 190
 
 
 def test_replays_make_doubtful_drafts_dearer():
     def length(probability, replays):
-        [chosen] = draft_lengths(
-            [[probability] * 20], [1], lambda t: 1 + t / 8, 99, replays=replays
-        )
+        [chosen] = draft_lengths([[probability] * 20], lambda t: 1 + t / 8, 99, replays=replays)
         return chosen
 
     assert length(0.8, True) < length(0.8, False)
@@ -58,7 +59,7 @@ def speed_up(step_s, probabilities, steps=400, cost=None, seed=0):
     last, tokens, total_s = (StepShape(0), step_s(rows)), 0, 0
     for _ in range(steps):
         drafts = [[p] * rng.randint(0, 31) * (not cost.needs_plain_step) for p in probabilities]
-        lengths = draft_lengths(drafts, [1 / rows] * rows, lambda t: cost.of(StepShape(t)), 256)
+        lengths = draft_lengths(drafts, lambda t: cost.of(StepShape(t)), 256)
         shape, true_s = StepShape(sum(lengths)), step_s(rows + sum(lengths))
         seen_s = true_s * rng.lognormvariate(0, 0.07) * rng.choice([1] * 49 + [5])
         cost.learn(last[0], shape, seen_s / last[1])
