@@ -54,7 +54,7 @@ def running_twins(model: str, speculations: Sequence[Speculation]) -> Iterator[l
 async def _serving(
     loaded: LoadedWorker, tokenizer: Tokenizer, settings: Settings
 ) -> AsyncIterator[Server]:
-    loaded.use_store(settings)  # the one way to give it other settings for `build`
+    loaded.use_settings(settings)
     worker, cluster = loaded.build(_POOL_PAGES, 0), Cluster(settings)
     assert isinstance(worker, DecodeWorker)
     member = ClusterMember("decode-0", "decode", await worker.listen(_HOST))

@@ -90,7 +90,7 @@ class WorkerActor:
         return store_kind_of(settings).write_rate(settings, self._spec.host, record_bytes)
 
     async def use_store(self, settings: Settings) -> None:
-        self._loaded.use_store(settings)
+        self._loaded.use_settings(settings)
 
     async def serve(self, pool_pages: int, host_pages: int, leader_pid: int) -> str | None:
         """Starts stepping. Rank 0, the leader, returns the worker's gRPC address."""

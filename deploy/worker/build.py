@@ -86,8 +86,8 @@ class LoadedWorker:
     def prompt_tokens_per_s(self) -> float:
         return self._gpu_model.prompt_tokens_per_s
 
-    def use_store(self, settings: Settings) -> None:
-        """`settings` differ from the spec's only in the store's address, size and write policy."""
+    def use_settings(self, settings: Settings) -> None:
+        """They may differ from the spec's only in what `build` alone reads, such as the store."""
         self._spec = replace(self._spec, settings=settings)
 
     def lazy_bytes(self, pool_pages: int, host_pages: int) -> int:

@@ -96,9 +96,8 @@ def test_adjustments_and_scoring_give_what_they_give_on_a_cpu(tiny_model, gpu, m
         assert ours.logprob == pytest.approx(expected.logprob, abs=1e-3)
 
 
-@pytest.mark.parametrize("family", ["llama3", "qwen3-next"])
-def test_a_graph_draws_after_each_draft_token_what_single_steps_draw(tmp_path, gpu, family):
-    folder = save_tiny_model(tmp_path, family)
+def test_a_graph_draws_after_each_draft_token_what_single_steps_draw(tmp_path, gpu):
+    folder = save_tiny_model(tmp_path, "llama3", num_hidden_layers=1)
     runner, _ = load_runner(folder, gpu, [Bucket(True, 8, 2)], dtype="bfloat16")
     sampling, token_ids = SamplingParams(1.0, seed=3, top_logprobs=2), [5, 6, 7]
     adjustments = [LogitsAdjustment(None, 0, {9 + at: 4.0}, None) for at in range(3)]

@@ -176,6 +176,7 @@ def main() -> None:
         judge = Judge(model, args.dtype)
         flags = [f"--{name}={value}" for name, value in CLUSTER.items()]
         flags += ["--model", model, "--dtype", args.dtype, "--transport", args.transport]
+        flags.append("--speculation=ngram")  # the default, which `running_kvrelay` turns off
         with running_kvrelay(*flags, *more_flags, store=args.store, log_path=log_path) as server:
             failures = asyncio.run(_soak(server, judge, args))
     if failures:
