@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 
 # Every request waits for the whole step, so one that copies could otherwise slow all the others.
 _MOST_SLOWDOWN = 1.1
+# Of the drafts that look barely worth it, most owe that to an error in the estimates.
+LEAST_GAIN = 0.02
 
 
 def draft_lengths(
@@ -33,7 +35,7 @@ def draft_lengths(
     # A row's gains fall from token to token, so every start of this order has whole drafts.
     candidates.sort()
     lengths, expected_tokens, best_lengths = [0] * rows, [1.0] * rows, [0] * rows
-    total_gain = total_tokens = best_gain = 0.0
+    total_gain, total_tokens, best_gain = 0.0, 0.0, LEAST_GAIN
     for loss, row, tokens, reached in candidates[:most_tokens]:
         total_gain, total_tokens = total_gain - loss, total_tokens + tokens
         lengths[row] += 1

@@ -11,10 +11,10 @@ _MOST_SEARCHED_TOKENS = 16  # a match grows past this only by being followed
 _LEAST_PROBABILITY = 0.1
 # Matches are classed by their length. Each class has its least length, and how often its next
 # token is taken to be right until the request shows otherwise.
-_PRIORS = {1: 0.15, 2: 0.3, 3: 0.45, 4: 0.6, 6: 0.7, 10: 0.8, 16: 0.9, 32: 0.95}
+_PRIORS = {1: 0.1, 2: 0.15, 3: 0.35, 4: 0.6, 6: 0.7, 10: 0.8, 16: 0.9, 32: 0.95}
 _CLASS_STARTS = tuple(_PRIORS)
-_PRIOR_WEIGHT_TOKENS = 4
-_DECAY = 0.98  # of a class's counts, at each of its tokens
+_PRIOR_WEIGHT_TOKENS = 10
+_DECAY = 0.99  # of a class's counts, at each of its tokens
 
 
 class NgramProposer:

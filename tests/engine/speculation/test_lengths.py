@@ -3,11 +3,12 @@
 import itertools
 import math
 import random
+import statistics
 
 import pytest
 
 from engine.speculation.cost import DraftCost, StepShape
-from engine.speculation.lengths import draft_lengths
+from engine.speculation.lengths import LEAST_GAIN, draft_lengths
 
 # The time of a step of so many tokens.
 MACHINES = {
@@ -37,10 +38,11 @@ def test_no_row_loses_much_and_no_other_lengths_do_better_where_none_would():
         }
         chosen = speeds[tuple(draft_lengths(rows, lambda tokens, c=costs: c[int(tokens)], most))]
         assert min(chosen) >= 1 / 1.1
-        if min(best := max(speeds.values(), key=math.prod)) >= 1 / 1.1:
+        best = max(speeds.values(), key=math.prod)
+        if min(best) >= 1 / 1.1 and statistics.geometric_mean(best) > math.exp(LEAST_GAIN):
             assert chosen == best
             optimal += 1
-    assert 100 < optimal < 190
+    assert 50 < optimal < 190
 
 
 def test_replays_make_doubtful_drafts_dearer():

@@ -53,7 +53,7 @@ def test_matches_that_foretell_nothing_lose_their_probability():
             if token_id == 4 and count:
                 drafted.append(matcher.draft(token_ids, rng.randint(1, 9)).token_ids)
     assert drafted[0]
-    assert not any(drafted[50:])
+    assert not any(drafted[100:])
 
 
 def test_a_matcher_ends_with_its_request():
