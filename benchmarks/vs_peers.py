@@ -80,6 +80,7 @@ def _verdict(reached: float, goal: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     add_llama_cpp_arguments(parser, required=True)
+    parser.add_argument("--llama-flags", type=shlex.split, default=[], help="such as '-fa off'")
     parser.add_argument("--vllm", help="the vllm command of a CPU build's virtual environment")
     parser.add_argument("--vllm-flags", type=shlex.split, default=[], help="for `vllm serve`")
     parser.add_argument("--model", default=DEFAULT_MODEL)
@@ -105,9 +106,10 @@ def main() -> None:
             vllm = [stack.enter_context(running_vllm(args.vllm, folder, args.vllm_flags)).client]
         for flags, workloads in itertools.groupby(chosen, lambda workload: workload.flags):
             serve = ("--model", args.model, "--device=cpu", "--speculation=off", *flags.kvrelay)
+            llama_flags = [*flags.llama_cpp, *args.llama_flags]
             with (
                 running_kvrelay(*serve) as kvrelay,
-                running_llama_cpp(args.llama_server, args.gguf, flags.llama_cpp) as llama_cpp,
+                running_llama_cpp(args.llama_server, args.gguf, llama_flags) as llama_cpp,
             ):
                 clients = [kvrelay.client, llama_cpp.client, *vllm]
                 for client in clients:

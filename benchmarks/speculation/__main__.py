@@ -84,6 +84,8 @@ def compare(
     tokens = sum(turn.output_tokens for turn, _ in pairs)
     counts = [tokens, *(now - then for now, then in zip(after, before, strict=True))]
     same = sum(our_turn.texts == their_turn.texts for our_turn, their_turn in pairs)
+    if other_name == "off" and same < len(pairs):
+        raise RuntimeError(f"speculation changed {len(pairs) - same} of {len(pairs)} runs' texts")
     speeds = [(a.decode_tokens_per_s, b.decode_tokens_per_s) for a, b in pairs]
     verdict = median_ratio([a / b for a, b in speeds]).verdict(workload.goal)
     yield [

@@ -35,7 +35,9 @@ _POOL_PAGES = 1024
 def running_twins(model: str, speculations: Sequence[Speculation]) -> Iterator[list[Server]]:
     """Each is a router and a decode worker, with no host tier, store or warming."""
     secret, folder = secrets.token_hex(16), find_model(model, with_weights=True)
-    shared = Settings(model, prefill=0, store="none", warm_next_turn=False, cluster_secret=secret)
+    shared = Settings(
+        model, device="cpu", prefill=0, store="none", warm_next_turn=False, cluster_secret=secret
+    )
     loaded, tokenizer = (
         LoadedWorker(WorkerSpec("decode", folder, _HOST, shared), None),
         Tokenizer(folder),
