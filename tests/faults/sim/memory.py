@@ -35,7 +35,7 @@ class Memory:
 
     def begin(self, scheduled: ScheduledTokens, keys: Sequence[PageKey]) -> None:
         """A step writes as early as it may. `keys` has one for the last page too, whole or not."""
-        _, start_token, end_token, _ = scheduled
+        start_token, end_token = scheduled.start_token, scheduled.end_token
         self._expect(scheduled, keys, start_token, state_index=0)
         pages = self._pages(scheduled, keys, end_token, state_index=1, from_token=start_token)
         self.device.update(pages)
