@@ -55,16 +55,15 @@ class BatchBuilder:
         `small_awaited` says that a small prompt could run next, once an op has ended.
         """
         decoding = [request for request in running if request.is_decoding]
-        rows = {r: self._end(r, 1 + r.replayed_tokens) for r in self._share_rows(decoding)}
-        ends = rows
+        ends = {r: self._end(r, r.pending_tokens) for r in self._share_rows(decoding)}
         if len(decoding) < len(running):
             prompts = _by_tenant(request for request in running if request.has_prompt_left)
-            ends = rows | self._share_chunk(prompts, queued_tenants, small_awaited)
+            ends |= self._share_chunk(prompts, queued_tenants, small_awaited)
         elif self._passing_debts:
             self._passing_debts.clear()
             self._fair_queue.clear()
         return [
-            ScheduledTokens(r, r.computed_tokens, end, end == r.total_tokens, decodes=r in rows)
+            ScheduledTokens(r, r.computed_tokens, end, end == r.total_tokens, decodes=r.is_decoding)
             for r in running
             if (end := ends.get(r)) is not None
         ]
