@@ -26,8 +26,9 @@ from benchmarks.harness.peers import (
     running_vllm,
 )
 from benchmarks.harness.servers import DEFAULT_MODEL, running_kvrelay
+from engine.model_loader.config_file import read_config
 from engine.model_loader.download import find_model
-from engine.models.config import ModelConfig, read_config
+from engine.models.config import ModelConfig
 
 _VLLM_SPIN_S = 2  # its processes may go on spinning after a request, into the next turn
 UNFAIR_TO_VLLM = (

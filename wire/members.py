@@ -41,4 +41,10 @@ def cohort_of(settings: Settings) -> str:
         # Only then, so that the cohorts of releases without the settings read the same.
         + (f" --revision {settings.revision}" if settings.revision not in (None, "main") else "")
         + ("" if settings.deterministic else " --no-deterministic")
+        + (
+            ""
+            if settings.kv_cache_dtype == "auto"
+            else f" --kv-cache-dtype {settings.kv_cache_dtype}"
+        )
+        + ("" if settings.model_impl == "auto" else f" --model-impl {settings.model_impl}")
     )

@@ -11,6 +11,7 @@ SchedulePolicy = Literal["fcfs", "lpm", "dfs-weight", "lof", "random", "priority
 EvictionPolicy = Literal["reuse", "lru", "lfu", "fifo"]
 PrefixRefresh = Literal["all", "waiting", "off"]
 Speculation = Literal["ngram", "off"]
+ModelImpl = Literal["auto", "native", "transformers"]
 Bytes = NewType("Bytes", int)  # written like 8GiB
 
 # Files take disk, and a Mooncake storage process takes memory.
@@ -98,6 +99,12 @@ class Settings:
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = _setting(
         "auto", "Type of weights and KV. auto takes the checkpoint's, but 16 bits on a GPU."
+    )
+    kv_cache_dtype: Literal["auto", "fp8"] = _setting(
+        "auto", "Type of cached KV. auto is --dtype; fp8 takes a byte a value, and rounds more."
+    )
+    model_impl: ModelImpl = _setting(  # noqa: RUF009
+        "auto", "Whose code runs the model. auto takes kvrelay's own if it can, else transformers'."
     )
     max_model_len: int | None = _setting(
         None, "Longest prompt plus output, in tokens. Default: the model's.", ge=2

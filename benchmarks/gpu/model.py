@@ -23,8 +23,8 @@ from engine.cuda.gpu import Gpu
 from engine.cuda.loader import GpuModel
 from engine.cuda.runner import CudaRunner
 from engine.fallbacks import Fallbacks
+from engine.model_loader.config_file import read_config
 from engine.model_loader.loader import LoadedModel
-from engine.models.config import read_config
 from engine.scheduler.policy import Policies
 from engine.tp.collectives import ALONE
 from engine.tp.group import TPGroup

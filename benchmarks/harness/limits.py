@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from engine.models.config import ModelConfig
+from wire.settings import Settings
 
 
 class Work(NamedTuple):
@@ -45,5 +46,5 @@ def prefill_flops(config: ModelConfig, start_token: int, end_token: int) -> floa
 def step_bytes(config: ModelConfig, rows: int, context_tokens: float) -> float:
     """A decode step reads every layer, the output head and each row's KV, at 16 bits."""
     weights = config.layer_weights + config.vocab_size * config.hidden_size
-    token_bytes = config.page_layout(1, "bfloat16").page_bytes
+    token_bytes = config.page_layout(Settings("any", page_size=1, dtype="bfloat16")).page_bytes
     return 2 * weights + rows * context_tokens * token_bytes

@@ -44,7 +44,9 @@ def random_bank(kernels: ExpertKernels[Any], shape: Shape) -> Any:
     gate_up, down = torch.randn(2 * inner, hidden), torch.randn(hidden, inner)
     biases = (torch.randn(2 * inner), torch.randn(hidden)) if shape.clamped else ()
     expert = Expert((gate_up / hidden**0.5).bfloat16(), (down / inner**0.5).bfloat16(), *biases)
-    return kernels.pack(itertools.repeat(expert, shape.experts), shape.experts, shape.clamped)
+    return kernels.pack(
+        itertools.repeat(expert, shape.experts), shape.experts, shape.clamped or "silu"
+    )
 
 
 def timed_step(

@@ -15,7 +15,7 @@ ROUTER_ONLY = {
 _SHARED = {
     *("model", "revision", "cluster_secret", "controller_address"),
     *("model_version", "load_format", "device", "dtype", "page_size"),  # for its cohort
-    "deterministic",  # for that too
+    *("deterministic", "kv_cache_dtype", "model_impl"),  # for that too
     *("write_policy", "schedule_policy", "eviction_policy"),
     *("worker_timeout", "drain_delay", "drain_timeout", "log_format", "log_level"),
 }
@@ -26,5 +26,5 @@ PLAN = [
     *("model", "revision", "prefill", "decode", "prefill_tp", "decode_tp"),
     *("gpu_memory_utilization", "deterministic", "dtype", "max_model_len", "page_size"),
     *("prefill_cache_tokens", "decode_cache_tokens", "window_cache_ratio", "state_cache_ratio"),
-    *("chunk_tokens", "max_running_requests"),
+    *("chunk_tokens", "max_running_requests", "kv_cache_dtype", "model_impl"),
 ]

@@ -73,7 +73,7 @@ def check_against_model(settings: Settings, config: "ModelConfig") -> None:
                 f"{config.kv_heads} KV heads; it can take {', '.join(map(str, sizes))}"
             )
     reach_pages = config.reach_pages(settings.page_size)
-    layouts = config.layouts(settings.page_size, settings.dtype)
+    layouts = config.layouts(settings)
     least_bytes = bytes_of({FULL: 1, **reach_pages}, layouts)
     if settings.store_size and settings.store_size < least_bytes:
         hybrid = f" with its {' and '.join(reach_pages)}" if reach_pages else ""

@@ -1,14 +1,16 @@
 """Works out a model's hardware profile on H100s, as benchmarks/README.md derives the default."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from bench.sim.hardware import DEFAULT_PROFILE, Profile
 from deploy.config.validation import check_against_model
+from engine.model_loader.config_file import read_config
 from engine.model_loader.download import find_model
-from engine.models.config import ModelConfig, read_config
+from engine.models.config import ModelConfig
 from kvstore.memory.layout import DTYPE_BYTES, Shard
 from wire.errors import StartupError
 from wire.settings import Settings
@@ -26,7 +28,9 @@ def read_model(settings: Settings) -> ModelConfig:
     disable_progress_bars()
     path = Path(os.path.expanduser(settings.model))  # noqa: PTH111 (Path's raises on a user)
     model = str(path.parent) if path.name == "config.json" and path.is_file() else settings.model
-    config = read_config(find_model(model, settings.revision, with_weights=False))
+    config = read_config(
+        find_model(model, settings.revision, with_weights=False), settings.model_impl
+    )
     check_against_model(settings, config)
     return config
 
@@ -37,12 +41,13 @@ def profile_of(config: ModelConfig, settings: Settings) -> Profile:
     if arch.window_layers or arch.state_layers:
         raise StartupError("it has sliding windows or recurrent state, which are not simulated")
     # As on any GPU, auto takes 16 bits.
-    layout = config.page_layout(1, "bfloat16" if settings.dtype == "auto" else settings.dtype)
-    if layout.dtype == "float32":
+    settings = replace(settings, dtype="bfloat16") if settings.dtype == "auto" else settings
+    layout = config.page_layout(replace(settings, page_size=1))
+    if settings.dtype == "float32":
         raise StartupError("the speeds that are assumed are those of 16 bits, not of float32")
     token_bytes = layout.of(Shard(0, ranks)).page_bytes
-    weight_bytes = config.weight_bytes(layout.dtype, ranks)
-    active_weights = weight_bytes / DTYPE_BYTES[layout.dtype]
+    weight_bytes = config.weight_bytes(settings.dtype, ranks)
+    active_weights = weight_bytes / DTYPE_BYTES[settings.dtype]
     if experts := arch.experts:
         idle = (experts.experts - experts.experts_per_token) * len(arch.expert_layers)
         active_weights -= idle * 3 * experts.inner_size * config.hidden_size / ranks

@@ -24,12 +24,12 @@ def about(tokens: float) -> str:
 
 
 def weight_bytes(settings: Settings, config: ModelConfig, ranks: int = 1) -> int:
-    return config.weight_bytes(config.page_layout(settings.page_size, settings.dtype).dtype, ranks)
+    return config.weight_bytes(config.dtype(settings), ranks)
 
 
 def step_bytes(settings: Settings, config: ModelConfig, ranks: int) -> int:
     """All that a rank takes beside its weights, graphs and pools."""
-    dtype = config.page_layout(settings.page_size, settings.dtype).dtype
+    dtype = config.dtype(settings)
     inner_size = config.intermediate_size
     if experts := config.arch.experts:
         inner_size = experts.experts_per_token * (experts.inner_size + config.hidden_size)

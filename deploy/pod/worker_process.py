@@ -52,8 +52,8 @@ SPEC = pydantic.TypeAdapter(WorkerProcessSpec)
 def _run_worker(spec: WorkerProcessSpec, report: Callable[..., None]) -> None:
     """Returns once the worker has drained."""
     from deploy.resources.devices import count_gpus, with_dtype
+    from engine.model_loader.config_file import read_config
     from engine.model_loader.download import commit_of, find_model, is_folder
-    from engine.models.config import read_config
 
     settings = store_kind_of(spec.settings).resolve(spec.settings)
     # Even if the commit is settled: the hub's cache then knows the revision for an offline start.
@@ -64,7 +64,7 @@ def _run_worker(spec: WorkerProcessSpec, report: Callable[..., None]) -> None:
         settings = dataclasses.replace(settings, revision=spec.commit or commit_of(folder))
         report(commit=settings.revision)
         folder = find_model(settings.model, settings.revision, with_weights=False)
-    config, gpus = read_config(folder), count_gpus(settings)
+    config, gpus = read_config(folder, settings.model_impl), count_gpus(settings)
     check_against_model(settings, config)
     settings = with_dtype(settings, config, gpus > 0)
     ray_node, node = _join(spec, gpus)

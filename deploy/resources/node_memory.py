@@ -48,7 +48,7 @@ def rank_bytes(
 
 
 def _model_bytes(settings: Settings, config: ModelConfig, role: Role) -> int:
-    dtype = config.page_layout(settings.page_size, settings.dtype).dtype
+    dtype = config.dtype(settings)
     return config.weight_bytes(dtype, settings.ranks(role)) + RANK_OVERHEAD_BYTES
 
 

@@ -38,7 +38,7 @@ class PoolCosts:
             _GPU_CHUNK_TOKENS if on_gpus else _CPU_CHUNK_TOKENS
         )
         self._settings = settings
-        self._layouts = config.layouts(settings.page_size, settings.dtype)
+        self._layouts = config.layouts(settings)
         self._reach_pages = config.reach_pages(settings.page_size)
         self._max_model_len = settings.max_model_len or config.max_positions
 

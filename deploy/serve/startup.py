@@ -55,13 +55,13 @@ def read_model(
     process.progress(f"Reading {settings.model}")
     from deploy.planning.gpu_plan import GpuPlan
     from deploy.resources.devices import find_cards
+    from engine.model_loader.config_file import read_config
     from engine.model_loader.download import find_model
-    from engine.models.config import read_config
 
     cards = [] if settings.ray_address else find_cards(settings)
     settings = _check_data_path(settings, process, on_gpus=bool(cards))
     folder = find_model(settings.model, settings.revision, with_weights=False)
-    config = read_config(folder)
+    config = read_config(folder, settings.model_impl)
     check_against_model(settings, config)
     devices = []
     if cards:
@@ -188,14 +188,14 @@ def _with_weights(settings: Settings, model: FoundModel, process: Foreground) ->
 
 def _as_running(settings: Settings, model: FoundModel, folders: Collection[str]) -> FoundModel:
     """The hub's model at the commit of adopted workers' `folders`, if there are any."""
+    from engine.model_loader.config_file import read_config
     from engine.model_loader.download import commit_of, find_model
-    from engine.models.config import read_config
 
     commit = commit_of(Path(next(iter(folders), model.folder)))
     if commit in ("", commit_of(model.folder)):
         return model
     folder = find_model(settings.model, commit, with_weights=False)
-    return model._replace(folder=folder, config=read_config(folder))
+    return model._replace(folder=folder, config=read_config(folder, settings.model_impl))
 
 
 def _enter_ray(

@@ -50,7 +50,7 @@ def _size(placer: WorkerPlacer) -> Size:
         pool_pages, host_pages = state.sizes[placement.worker_id]
         tier_bytes += costs.device_bytes(placement.role, pool_pages)
         tier_bytes += costs.kept_bytes(placement.role, host_pages)
-    layouts = config.layouts(settings.page_size, settings.dtype)
+    layouts = config.layouts(settings)
     least_bytes = bytes_of({FULL: 1, **config.reach_pages(settings.page_size)}, layouts)
     needs = StoreNeeds(tier_bytes, placer.spare_bytes(), _record_bytes(placer), least_bytes)
     return store_kind_of(settings).default_size(settings, needs)
@@ -63,7 +63,7 @@ def _policy(ranks: RankActors, placer: WorkerPlacer) -> tuple[WritePolicy, str]:
     placements = [placement for placement in ranks.placements if placement.role == role]
     leaders = [placement for placement in placements if placement.rank == 0]
     speeds = ranks.call(lambda _, actor: actor.prompt_tokens_per_s.remote(), WaitPolicy(), leaders)
-    page_bytes = placer.config.layouts(settings.page_size, settings.dtype)[FULL].page_bytes
+    page_bytes = placer.config.layouts(settings)[FULL].page_bytes
     rates = ranks.call(
         lambda _, actor: actor.store_write_rate.remote(settings, record_bytes),
         WaitPolicy(),
@@ -77,6 +77,6 @@ def _policy(ranks: RankActors, placer: WorkerPlacer) -> tuple[WritePolicy, str]:
 
 def _record_bytes(placer: WorkerPlacer) -> int:
     """The size of most records. A model may have no layer with full attention."""
-    layouts = placer.config.layouts(placer.settings.page_size, placer.settings.dtype)
+    layouts = placer.config.layouts(placer.settings)
     head_bytes = layouts[FULL].head_bytes or max(each.head_bytes for each in layouts.values())
     return HEADER_BYTES + head_bytes

@@ -19,8 +19,9 @@ from engine.cores import usable_cores
 from engine.cuda.gpu import Gpu, GpuMemory
 from engine.fallbacks import Fallbacks
 from engine.kernels.select import best_kernels
+from engine.model_loader.config_file import read_config
 from engine.model_loader.loader import CPU, LoadedModel
-from engine.models.config import ModelConfig, read_config
+from engine.models.config import ModelConfig
 from engine.runner import CpuRunner, Runner
 from engine.scheduler.policy import Policies
 from engine.tp.follower import Follower
@@ -55,7 +56,7 @@ class LoadedWorker:
         self._rendezvous = Rendezvous(spec.rendezvous, shard, gpu.device if gpu else CPU)
         self.gpu = gpu
         self._spec = spec
-        config = read_config(spec.folder, spec.known_config)
+        config = read_config(spec.folder, settings.model_impl, spec.known_config)
         self._config = config
         self._costs = PoolCosts(settings, config, on_gpus=gpu is not None)
         self._chunk_tokens = self._costs.chunk_tokens
@@ -69,7 +70,7 @@ class LoadedWorker:
         else:
             from engine.cuda.loader import GpuModel
 
-            dtype = config.page_layout(settings.page_size, settings.dtype).dtype
+            dtype = config.dtype(settings)
             with _explain_weights_oom(spec, config.weight_bytes(dtype, shard.ranks), gpu.memory()):
                 self._gpu_model = GpuModel(
                     spec.folder,

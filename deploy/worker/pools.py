@@ -86,7 +86,7 @@ def open_records(
 
 
 def _total_heads(model: LoadedModel, settings: Settings) -> dict[str, int]:
-    whole = model.config.layouts(settings.page_size, settings.dtype)
+    whole = model.config.layouts(settings)
     return {component: layout.kv_heads for component, layout in whole.items()}
 
 

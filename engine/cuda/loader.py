@@ -46,7 +46,7 @@ class GpuModel:
         self._chunk_tokens = chunk_tokens
         self._most_draws = most_draws(settings.max_running_requests)
         self.spent_s: dict[str, float] = {}  # by stage of the start
-        dtype = config.page_layout(settings.page_size, settings.dtype).dtype
+        dtype = config.dtype(settings)
         exact = settings.deterministic
         dispatcher = KernelDispatcher(TritonKernels(getattr(torch, dtype), deterministic=exact))
         collectives = collectives.adding_with(dispatcher.kernel("rank_sum") if exact else None)

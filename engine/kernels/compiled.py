@@ -75,6 +75,8 @@ class Compiled(Protocol):
         heads: int,
         window_tokens: int,
         sinks: int,
+        softcap: float,
+        chunked: bool,
         /,
     ) -> None: ...
 

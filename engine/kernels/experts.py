@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, Literal, NamedTuple, Protocol, TypeVar, get_args
 
 import torch
 from torch import Tensor
 
-from engine.kernels.interface import Kernels, Matrix
+from engine.kernels.interface import Activation, Kernels, Matrix
 from engine.kernels.sigmoid import times_sigmoid
+from engine.kernels.weight import Weight
 
 # A layer's experts, in the form that a back end multiplies fastest.
 Bank = TypeVar("Bank")
@@ -28,20 +29,24 @@ class ClampedGlu:
         return times_sigmoid(up.add_(1).mul_(gate), gate * self.gain)
 
 
+# relu2, the square of ReLU, has no gate. The others multiply the up projection.
+ExpertActivation = Activation | Literal["relu2"] | ClampedGlu
+
+
 class Expert(NamedTuple):
     """Contiguous tensors. The biases are float32."""
 
-    # [2 * inner, hidden]: the gate's rows, then those of the up projection.
-    gate_up: Tensor
+    # [2 * inner, hidden]: the gate's rows, if it has a gate, then those of the up projection.
+    gate_up: Weight
     # [hidden, inner]
-    down: Tensor
+    down: Weight
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
 
 
 class ExpertKernels(Protocol[Bank]):
-    def pack(self, experts: Iterable[Expert], count: int, clamped: ClampedGlu | None) -> Bank:
-        """Holds one unpacked expert at a time. Without `clamped` they use silu(gate) * up."""
+    def pack(self, experts: Iterable[Expert], count: int, activation: ExpertActivation) -> Bank:
+        """Holds one unpacked expert at a time. All are of one shape, and quantised alike."""
 
     def route(self, logits: Tensor, count: int, normalised: bool) -> tuple[Tensor, Tensor]:
         """Each token's `count` best experts, from the best, and their shares of its output.
@@ -60,7 +65,7 @@ class ExpertKernels(Protocol[Bank]):
 class LoopedBank(Generic[Matrix]):
     # Each expert's gate_up and down.
     matrices: list[tuple[Matrix, Matrix]]
-    clamped: ClampedGlu | None
+    activation: ExpertActivation
 
 
 class LoopedExperts(Generic[Matrix]):
@@ -70,15 +75,15 @@ class LoopedExperts(Generic[Matrix]):
         self._kernels = kernels
 
     def pack(
-        self, experts: Iterable[Expert], count: int, clamped: ClampedGlu | None
+        self, experts: Iterable[Expert], count: int, activation: ExpertActivation
     ) -> LoopedBank[Matrix]:
         pack = self._kernels.pack
-        pack_gate_up = pack if clamped else self._kernels.pack_gated
+        pack_gate_up = self._kernels.pack_gated if activation in get_args(Activation) else pack
         matrices = [
             (pack_gate_up(expert.gate_up, expert.gate_up_bias), pack(expert.down, expert.down_bias))
             for expert in experts
         ]
-        return LoopedBank(matrices, clamped)
+        return LoopedBank(matrices, activation)
 
     def route(self, logits: Tensor, count: int, normalised: bool) -> tuple[Tensor, Tensor]:
         logits = logits.float()
@@ -97,11 +102,13 @@ class LoopedExperts(Generic[Matrix]):
             strict=True,
         ):
             gate_up, down = bank.matrices[expert]
-            inner = self._activate(x.index_select(0, tokens), gate_up, bank.clamped)
+            inner = self._activate(x.index_select(0, tokens), gate_up, bank.activation)
             out.index_add_(0, tokens, self._kernels.linear(inner, down).mul_(group_shares))
         return out
 
-    def _activate(self, x: Tensor, gate_up: Matrix, clamped: ClampedGlu | None) -> Tensor:
-        if clamped is None:
-            return self._kernels.gated_linear(x, gate_up)
-        return clamped.apply(self._kernels.linear(x, gate_up))
+    def _activate(self, x: Tensor, gate_up: Matrix, activation: ExpertActivation) -> Tensor:
+        if isinstance(activation, ClampedGlu):
+            return activation.apply(self._kernels.linear(x, gate_up))
+        if activation == "relu2":
+            return self._kernels.linear(x, gate_up).relu_().square_()
+        return self._kernels.gated_linear(x, gate_up, activation)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.batch import Batch
 from engine.kernels.delta import DeltaKernels
+from engine.kernels.weight import Weight
 
 if TYPE_CHECKING:
     from engine.kernels.experts import ExpertKernels
@@ -62,10 +63,10 @@ class Kernels(Protocol[Matrix]):
     @property
     def delta(self) -> DeltaKernels: ...
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> Matrix:
-        """Takes [out, in] in float32, bfloat16 or float16, and keeps that precision."""
+    def pack(self, weight: Weight, bias: Tensor | None) -> Matrix:
+        """Takes [out, in] in float32, bfloat16 or float16, or quantised, and keeps it so."""
 
-    def pack_gated(self, gate_up: Tensor, bias: Tensor | None) -> Matrix:
+    def pack_gated(self, gate_up: Weight, bias: Tensor | None) -> Matrix:
         """As `pack`, for `gated_linear`: the gate's rows, then those of the up projection."""
 
     def embed(self, token_ids: Tensor, table: Matrix) -> Tensor:
@@ -102,12 +103,17 @@ class Kernels(Protocol[Matrix]):
         layer: int,
         window_tokens: int | None = None,
         sinks: Tensor | None = None,
+        softcap: float | None = None,
+        chunked: bool = False,
     ) -> Tensor:
         """Causal attention over each row's pages, scaled by dim ** -0.5. Shaped as `queries`.
 
         A query sees its last `window_tokens` keys, its own included, and the table's entries for
         pages wholly before a row's windows are not read. `sinks` holds a float32 logit for each
         query head, which joins the softmax's denominator alone.
+
+        With `softcap`, a scaled score s becomes softcap * tanh(s / softcap). If `chunked`, a query
+        sees only the keys from the last multiple of `window_tokens` on.
         """
 
     def fuse(self, layers: Sequence[DenseLayer[Matrix]]) -> DenseStack | None:

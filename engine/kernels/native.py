@@ -9,12 +9,13 @@ from torch import Tensor
 from engine.batch import Batch
 from engine.kernels.compiled import Compiled, MatrixFields, PoolFields, RowsFields, Team
 from engine.kernels.delta import DeltaWeights, state_pages_of
-from engine.kernels.experts import ClampedGlu, Expert, LoopedBank, LoopedExperts
+from engine.kernels.experts import ClampedGlu, Expert, ExpertActivation, LoopedBank, LoopedExperts
 from engine.kernels.interface import Activation, DenseLayer, DenseStack, HeadNorm, Rotation
+from engine.kernels.weight import QuantizedWeight, Weight
 from kvstore.memory.buffers import private_memory
 
 # As in csrc/kernels.h.
-_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
 _ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
 _LINE_BYTES = 64
 
@@ -46,8 +47,10 @@ class NativeExperts:
         self._team = team
         self._looped = looped
 
-    def pack(self, experts: Iterable[Expert], count: int, clamped: ClampedGlu | None) -> NativeBank:
-        bank = self._looped.pack(experts, count, clamped)
+    def pack(
+        self, experts: Iterable[Expert], count: int, activation: ExpertActivation
+    ) -> NativeBank:
+        bank = self._looped.pack(experts, count, activation)
         gate_ups, downs = (
             b"".join(self._module.matrix(matrix.fields) for matrix in matrices)
             for matrices in zip(*bank.matrices, strict=True)
@@ -58,9 +61,10 @@ class NativeExperts:
         return self._looped.route(logits, count, normalised)
 
     def mix(self, x: Tensor, bank: NativeBank, chosen: Tensor, shares: Tensor) -> Tensor:
-        (gate_up, down), clamped = bank.looped.matrices[0], bank.looped.clamped
+        (gate_up, down), activation = bank.looped.matrices[0], bank.looped.activation
+        clamped = activation if isinstance(activation, ClampedGlu) else None
         tokens, choices = len(chosen), chosen.numel()
-        if clamped and choices > _MOST_CLAMPED_ROWS:
+        if activation in ("gelu_tanh", "relu2") or (clamped and choices > _MOST_CLAMPED_ROWS):
             return self._looped.mix(x, bank.looped, chosen, shares)
         chosen_at = _address(chosen, choices, torch.int64)
 
@@ -128,10 +132,10 @@ class NativeKernels:
     def delta(self) -> NativeDelta:
         return NativeDelta(self._module, self._team)
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> NativeMatrix:
+    def pack(self, weight: Weight, bias: Tensor | None) -> NativeMatrix:
         return self._pack(weight, bias, gated=False)
 
-    def pack_gated(self, gate_up: Tensor, bias: Tensor | None) -> NativeMatrix:
+    def pack_gated(self, gate_up: Weight, bias: Tensor | None) -> NativeMatrix:
         return self._pack(gate_up, bias, gated=True)
 
     def embed(self, token_ids: Tensor, table: NativeMatrix) -> Tensor:
@@ -212,6 +216,8 @@ class NativeKernels:
         layer: int,
         window_tokens: int | None = None,
         sinks: Tensor | None = None,
+        softcap: float | None = None,
+        chunked: bool = False,
     ) -> Tensor:
         fields = _pool_fields(pool, layer)
         size = queries.shape[1]
@@ -226,6 +232,8 @@ class NativeKernels:
             heads,
             window_tokens or 0,
             0 if sinks is None else _address(sinks, heads),
+            softcap or 0.0,
+            chunked,
         )
         return out
 
@@ -270,7 +278,9 @@ class NativeKernels:
             _ACTIVATIONS[layer.activation],
         )
 
-    def _pack(self, weight: Tensor, bias: Tensor | None, gated: bool) -> NativeMatrix:
+    def _pack(self, weight: Weight, bias: Tensor | None, gated: bool) -> NativeMatrix:
+        if isinstance(weight, QuantizedWeight):
+            weight = weight.dequantize()
         rows, in_size = weight.shape
         out_size = rows // 2 if gated else rows
         padded_rows = rows + -rows % self._module.panel_columns()

@@ -11,6 +11,7 @@ from engine.batch import Batch
 from engine.kernels.delta import PlainDelta
 from engine.kernels.experts import LoopedExperts
 from engine.kernels.interface import Activation, DenseLayer, HeadNorm, Rotation
+from engine.kernels.weight import QuantizedWeight, Weight
 from wire.keys import pages_for
 
 
@@ -28,11 +29,13 @@ class PlainKernels:
     def delta(self) -> PlainDelta:
         return PlainDelta()
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> PlainMatrix:
+    def pack(self, weight: Weight, bias: Tensor | None) -> PlainMatrix:
+        if isinstance(weight, QuantizedWeight):
+            weight = weight.dequantize()
         # Few CPUs multiply 16-bit floats natively, and widening once is exact.
         return PlainMatrix(weight.float(), bias)
 
-    def pack_gated(self, gate_up: Tensor, bias: Tensor | None) -> PlainMatrix:
+    def pack_gated(self, gate_up: Weight, bias: Tensor | None) -> PlainMatrix:
         return self.pack(gate_up, bias)
 
     def fuse(self, layers: Sequence[DenseLayer[PlainMatrix]]) -> None:
@@ -84,6 +87,8 @@ class PlainKernels:
         layer: int,
         window_tokens: int | None = None,
         sinks: Tensor | None = None,
+        softcap: float | None = None,
+        chunked: bool = False,
     ) -> Tensor:
         page_size, head_dim = pool.shape[-2:]
         out = []

@@ -43,6 +43,8 @@ def attend(
     layer: int,
     window_tokens: int | None = None,
     sinks: Tensor | None = None,
+    softcap: float | None = None,
+    chunked: bool = False,
 ) -> Tensor:
     _, kv_heads, _, _, page_size, head_dim = pool.shape
     by_row = queries.unflatten(1, (kv_heads, -1, head_dim)).split(batch.row_starts.diff().tolist())
@@ -77,7 +79,7 @@ def mix_experts(x: Tensor, bank: TritonBank, chosen: Tensor, shares: Tensor) -> 
 
     gate_up, down, gate_up_bias, down_bias = bank.stacked
     pairs = zip(matrices(gate_up, gate_up_bias), matrices(down, down_bias), strict=True)
-    return LoopedExperts(_PLAIN).mix(x, LoopedBank(list(pairs), bank.clamped), chosen, shares)
+    return LoopedExperts(_PLAIN).mix(x, LoopedBank(list(pairs), bank.activation), chosen, shares)
 
 
 def mix_delta(

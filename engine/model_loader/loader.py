@@ -7,7 +7,8 @@ import torch
 
 from engine.kernels.interface import Kernels
 from engine.model_loader.checkpoint import Checkpoint, RandomCheckpoint
-from engine.models.config import ModelConfig, read_config
+from engine.model_loader.config_file import read_config
+from engine.models.config import ModelConfig
 from engine.models.decoder import Decoder
 from engine.models.weights import WeightLoader
 from engine.tp.collectives import ALONE, Collectives
@@ -30,7 +31,7 @@ class LoadedModel:
     ) -> None:
         """`config` and `chain_seed` are the whole model's, and the layouts are this rank's."""
         self.folder = folder
-        self.config = read_config(folder, known_config)
+        self.config = read_config(folder, settings.model_impl, known_config)
         self.collectives = collectives
         self.shard = collectives.shard
         if self.shard.ranks not in (sizes := self.config.tp_sizes()):
@@ -38,10 +39,10 @@ class LoadedModel:
                 f"{self.config.heads} query heads and {self.config.kv_heads} KV heads cannot be "
                 f"split over {self.shard.ranks} ranks; these can: {', '.join(map(str, sizes))}"
             )
-        self.layout = self.config.page_layout(settings.page_size, settings.dtype).of(self.shard)
-        whole = self.config.layouts(settings.page_size, settings.dtype)
+        self.layout = self.config.page_layout(settings).of(self.shard)
+        whole = self.config.layouts(settings)
         self.layouts = {component: layout.of(self.shard) for component, layout in whole.items()}
-        self.dtype: torch.dtype = getattr(torch, self.layout.dtype)
+        self.dtype: torch.dtype = getattr(torch, self.config.dtype(settings))
         self.max_model_len = settings.max_model_len or self.config.max_positions
         arch, is_dummy = self.config.arch, settings.load_format == "dummy"
         checkpoint = (
@@ -49,13 +50,17 @@ class LoadedModel:
             if is_dummy
             else Checkpoint(folder, device, arch.tensor_prefix, arch.skipped_prefixes)
         )
-        loader = WeightLoader(checkpoint, kernels, self.dtype, collectives)
+        loader = WeightLoader(
+            checkpoint, kernels, self.dtype, collectives, self.config.quantization
+        )
         self.network = Decoder(self.config, loader)
         checkpoint.check_all_taken()
         # Or its pages would bring their rounding into the answers of exact workers.
         identity = self.config.identity() + ("" if settings.deterministic else " not deterministic")
         digest = checkpoint.digest()
-        self.chain_seed = chain_seed(digest, identity, self.layout.dtype, settings.page_size)
+        # The weights' type shapes the KV too. It is named once where the two are the same.
+        dtypes = " ".join(dict.fromkeys([self.config.dtype(settings), self.layout.dtype]))
+        self.chain_seed = chain_seed(digest, identity, dtypes, settings.page_size)
         self.weights_digest = "" if is_dummy else digest  # of the folder's files
 
     def scratch_pools(self, device: torch.device) -> dict[str, torch.Tensor]:

@@ -1,16 +1,23 @@
 """A layer's attention, over its whole context or over a window."""
 
-from typing import Generic
+from typing import Generic, NamedTuple
 
-from torch import Tensor, cat
+import torch
+from torch import Tensor
 
 from engine.batch import Batch
 from engine.kernels.interface import HeadNorm, Matrix, Rotation
 from engine.kernels.sigmoid import times_sigmoid
+from engine.kernels.weight import Weight, select_rows, stack_rows
 from engine.models.config import ModelConfig
 from engine.models.parallel import Split
 from engine.models.rope import paired_order
 from engine.models.weights import WeightLoader
+
+
+class _Rows(NamedTuple):
+    weight: Weight
+    bias: Tensor | None
 
 
 class Attention(Generic[Matrix]):
@@ -23,14 +30,7 @@ class Attention(Generic[Matrix]):
         self._pool_layer = config.pool_layer(layer)
         self._window_tokens = arch.window_tokens if layer in arch.window_layers else None
 
-        qkv, gate = _projections(config, load, name, "weight", config.hidden_size)
-        qkv_bias = gate_bias = None
-        if arch.qkv_bias:
-            qkv_bias, gate_bias = (
-                part.float() for part in _projections(config, load, name, "bias")
-            )
-        self.qkv = load.kernels.pack(load.cast(qkv), qkv_bias)
-        self._gate = load.kernels.pack(load.cast(gate), gate_bias) if arch.output_gate else None
+        self.qkv, self._gate = _projections(config, load, name)
         attended = Split.by_heads(config.heads, dim, load.shard)
         self.output = load.row_parallel(
             f"{name}.o_proj", config.hidden_size, attended, arch.output_bias
@@ -62,21 +62,29 @@ class Attention(Generic[Matrix]):
 
 
 def _projections(
-    config: ModelConfig, load: WeightLoader[Matrix], name: str, kind: str, *row_shape: int
-) -> tuple[Tensor, Tensor]:
-    """This rank's rows for queries, keys and values, stacked; and those for the gate, if any."""
+    config: ModelConfig, load: WeightLoader[Matrix], name: str
+) -> tuple[Matrix, Matrix | None]:
+    """This rank's matrix for queries, keys and values; and that for the gate, if any."""
     arch, dim = config.arch, config.head_dim
+    turned = torch.tensor(paired_order(dim, arch.rotary_share))
 
-    def by_head(projection: str, heads: int, head_rows: int) -> Tensor:
-        rows = Split.by_heads(heads, head_rows, load.shard)
-        held = load.checkpoint.take(
-            f"{name}.{projection}.{kind}", (rows.size, *row_shape), (rows.held,)
-        )
-        return held.view(-1, head_rows, *row_shape)
+    def read(projection: str, heads: int, head_rows: int, *parts: Tensor) -> list[_Rows]:
+        """Each of `parts` lists the rows to take from every head."""
+        module, rows = f"{name}.{projection}", Split.by_heads(heads, head_rows, load.shard)
+        weight = load.weight(module, (rows.size, config.hidden_size), rows.held)
+        bias = load.bias(module, rows.size, rows.held) if arch.qkv_bias else None
+        firsts = torch.arange(0, rows.held_size, head_rows)[:, None]
+        picks = [(firsts + part).flatten() for part in parts]
+        return [_Rows(select_rows(weight, p), None if bias is None else bias[p]) for p in picks]
+
+    def pack(*parts: _Rows) -> Matrix:
+        biases = [part.bias for part in parts if part.bias is not None]
+        weight = stack_rows([part.weight for part in parts])
+        return load.kernels.pack(weight, torch.cat(biases) if biases else None)
 
     # A head's gate follows its query.
-    gated_queries = by_head("q_proj", config.heads, dim * (1 + arch.output_gate))
-    keys, values = (by_head(part, config.kv_heads, dim) for part in ("k_proj", "v_proj"))
-    order = paired_order(dim, arch.rotary_share)
-    qkv = cat([gated_queries[:, order], keys[:, order], values])
-    return qkv.flatten(0, 1), gated_queries[:, dim:].flatten(0, 1).contiguous()
+    query_rows = dim * (1 + arch.output_gate)
+    queries, gate = read("q_proj", config.heads, query_rows, turned, torch.arange(dim, query_rows))
+    keys = read("k_proj", config.kv_heads, dim, turned)
+    values = read("v_proj", config.kv_heads, dim, torch.arange(dim))
+    return pack(queries, *keys, *values), pack(gate) if arch.output_gate else None

@@ -1,6 +1,7 @@
 """Reads one rank's part of a layer's experts, one at a time, in each form that checkpoints have."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -9,33 +10,41 @@ from engine.model_loader.checkpoint import Checkpoint, RandomCheckpoint, Stack
 from engine.models.experts_config import ExpertsConfig
 from engine.models.mxfp4 import Mxfp4Stack
 from engine.models.parallel import Split
-from kvstore.memory.layout import Shard
+from engine.models.weights import WeightLoader
 
 _Source = Checkpoint | RandomCheckpoint
 _ALL = slice(None)
 
 
 def read_experts(
-    checkpoint: _Source, name: str, config: ExpertsConfig, hidden_size: int, shard: Shard
+    load: WeightLoader[Any], name: str, config: ExpertsConfig, hidden_size: int
 ) -> Iterator[Expert]:
-    inner = Split.evenly(config.inner_size, shard)
+    checkpoint, shard, inner = load.checkpoint, load.shard, load.inner_split(config.inner_size)
     if config.clamped:
         experts = _interleaved(checkpoint, name, config.experts, hidden_size, inner)
         # The ranks' outputs are summed, so only one may add the last bias.
-        return (e if shard.rank == 0 else e._replace(down_bias=None) for e in experts)
-    read = _stacked if f"{name}.gate_up_proj" in checkpoint else _separate
-    return read(checkpoint, name, config.experts, hidden_size, inner)
+        experts = (e if shard.rank == 0 else e._replace(down_bias=None) for e in experts)
+    else:
+        read = _stacked if f"{name}.down_proj" in checkpoint else _separate
+        matrices = ("up_proj",) if config.activation == "relu2" else ("gate_proj", "up_proj")
+        experts = read(checkpoint, name, config.experts, hidden_size, inner, matrices)
+    return (e._replace(gate_up=load.cast(e.gate_up), down=load.cast(e.down)) for e in experts)
 
 
 def _separate(
-    checkpoint: _Source, name: str, count: int, hidden_size: int, inner: Split
+    checkpoint: _Source,
+    name: str,
+    count: int,
+    hidden_size: int,
+    inner: Split,
+    matrices: tuple[str, ...],
 ) -> Iterator[Expert]:
     """Qwen's published form: three matrices an expert."""
     take = checkpoint.take
     for index in range(count):
         gate_up = [
             take(f"{name}.{index}.{matrix}.weight", (inner.size, hidden_size), (inner.held,))
-            for matrix in ("gate_proj", "up_proj")
+            for matrix in matrices
         ]
         down_name = f"{name}.{index}.down_proj.weight"
         down = take(down_name, (hidden_size, inner.size), (_ALL, inner.held))
@@ -43,12 +52,18 @@ def _separate(
 
 
 def _stacked(
-    checkpoint: _Source, name: str, count: int, hidden_size: int, inner: Split
+    checkpoint: _Source,
+    name: str,
+    count: int,
+    hidden_size: int,
+    inner: Split,
+    matrices: tuple[str, ...],
 ) -> Iterator[Expert]:
     """Qwen as transformers holds it in memory, and saves it with save_original_format=False."""
-    gate_up = checkpoint.take_stack(f"{name}.gate_up_proj", (count, 2 * inner.size, hidden_size))
+    stack, rows = "gate_up_proj" if len(matrices) == 2 else "up_proj", len(matrices) * inner.size
+    gate_up = checkpoint.take_stack(f"{name}.{stack}", (count, rows, hidden_size))
     down = checkpoint.take_stack(f"{name}.down_proj", (count, hidden_size, inner.size))
-    held_rows = (inner.held, slice(inner.size + inner.start, inner.size + inner.stop))
+    held_rows = [slice(at + inner.start, at + inner.stop) for at in range(0, rows, inner.size)]
     for index in range(count):
         halves = [gate_up(index, (rows,)) for rows in held_rows]
         yield Expert(torch.cat(halves), down(index, (_ALL, inner.held)))

@@ -33,9 +33,8 @@ class Experts(Generic[Matrix]):
         gpt_oss = config.clamped is not None
         router = f"{name}.router" if gpt_oss else f"{name}.gate"
         self._router = load.matrix({router: _whole(config.experts)}, hidden_size, bias=gpt_oss)
-        stored = read_experts(load.checkpoint, f"{name}.experts", config, hidden_size, load.shard)
-        cast = (e._replace(gate_up=load.cast(e.gate_up), down=load.cast(e.down)) for e in stored)
-        self._bank = kernels.pack(cast, config.experts, config.clamped)
+        experts = read_experts(load, f"{name}.experts", config, hidden_size)
+        self._bank = kernels.pack(experts, config.experts, config.clamped or config.activation)
         self._shared = None
         if config.shared_inner_size:
             self._shared = _SharedExpert(config.shared_inner_size, hidden_size, load, name)
@@ -57,7 +56,7 @@ class _SharedExpert(Generic[Matrix]):
     def __init__(
         self, inner_size: int, hidden_size: int, load: WeightLoader[Matrix], layer_name: str
     ) -> None:
-        name, inner = f"{layer_name}.shared_expert", Split.evenly(inner_size, load.shard)
+        name, inner = f"{layer_name}.shared_expert", load.inner_split(inner_size)
         self._kernels = load.kernels
         self._gate_up = load.gated_matrix(
             {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden_size, bias=False

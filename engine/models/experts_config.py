@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from engine.kernels.experts import ClampedGlu
 from wire.errors import StartupError
@@ -21,6 +21,7 @@ class ExpertsConfig:
     clamped: ClampedGlu | None = None
     # Of the expert that every token passes through, if there is one.
     shared_inner_size: int | None = None
+    activation: Literal["silu", "gelu_tanh", "relu2"] = "silu"  # relu2 has no gate
 
     @classmethod
     def from_hf(cls, hf: Any) -> "ExpertsConfig":

@@ -6,13 +6,12 @@ from torch import Tensor
 
 from engine.kernels.interface import Matrix
 from engine.models.config import ModelConfig
-from engine.models.parallel import Split
 from engine.models.weights import WeightLoader
 
 
 class Mlp(Generic[Matrix]):
     def __init__(self, config: ModelConfig, load: WeightLoader[Matrix], name: str) -> None:
-        hidden, inner = config.hidden_size, Split.evenly(config.intermediate_size, load.shard)
+        hidden, inner = config.hidden_size, load.inner_split(config.intermediate_size)
         bias = config.arch.mlp_bias
         self._kernels = load.kernels
         self.activation = config.arch.activation

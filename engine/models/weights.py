@@ -5,9 +5,13 @@ from typing import Generic
 import torch
 
 from engine.kernels.interface import Kernels, Matrix
+from engine.kernels.weight import Weight, stack_rows
 from engine.model_loader.checkpoint import Checkpoint, RandomCheckpoint
 from engine.models.parallel import RowParallel, Split, TokenTable
+from engine.quantization.config import QuantizationConfig
 from engine.tp.collectives import Collectives
+
+_ALL = slice(None)
 
 
 class WeightLoader(Generic[Matrix]):
@@ -17,7 +21,9 @@ class WeightLoader(Generic[Matrix]):
         kernels: Kernels[Matrix],
         dtype: torch.dtype,
         collectives: Collectives,
+        quantization: QuantizationConfig | None = None,
     ) -> None:
+        self.quantization = quantization
         self.checkpoint = checkpoint
         self.kernels = kernels
         self.shard = collectives.shard
@@ -26,6 +32,19 @@ class WeightLoader(Generic[Matrix]):
 
     def norm(self, name: str, size: int, offset: float = 0.0) -> torch.Tensor:
         return self.checkpoint.take(f"{name}.weight", (size,)).float() + offset
+
+    def weight(
+        self, name: str, shape: tuple[int, int], outputs: slice = _ALL, inputs: slice = _ALL
+    ) -> Weight:
+        """A part of a module's matrix, whose whole is `shape`: [outputs, inputs]."""
+        return self.cast(self.checkpoint.take(f"{name}.weight", shape, (outputs, inputs)))
+
+    def bias(self, name: str, size: int, outputs: slice = _ALL) -> torch.Tensor:
+        return self.checkpoint.take(f"{name}.bias", (size,), (outputs,)).float()
+
+    def inner_split(self, size: int) -> Split:
+        """This rank's part of an MLP's inner dimension."""
+        return Split.evenly(size, self.shard)
 
     def matrix(self, outputs: dict[str, Split], in_size: int, bias: bool) -> Matrix:
         """This rank's outputs of the named matrices, stacked so that one product serves all."""
@@ -37,11 +56,10 @@ class WeightLoader(Generic[Matrix]):
     def row_parallel(
         self, name: str, out_size: int, inputs: Split, bias: bool
     ) -> RowParallel[Matrix]:
-        take = self.checkpoint.take
-        weight = take(f"{name}.weight", (out_size, inputs.size), (slice(None), inputs.held))
-        whole_bias = take(f"{name}.bias", (out_size,)).float() if bias else None
+        weight = self.weight(name, (out_size, inputs.size), inputs=inputs.held)
+        whole_bias = self.bias(name, out_size) if bias else None
         # The ranks' products are summed, so only one may add the bias.
-        matrix = self.kernels.pack(self.cast(weight), whole_bias if self.shard.rank == 0 else None)
+        matrix = self.kernels.pack(weight, whole_bias if self.shard.rank == 0 else None)
         return RowParallel(self.kernels, self.collectives, matrix)
 
     def token_table(self, name: str, vocab_size: int, hidden_size: int) -> TokenTable[Matrix]:
@@ -51,16 +69,12 @@ class WeightLoader(Generic[Matrix]):
 
     def _stack(
         self, outputs: dict[str, Split], in_size: int, bias: bool
-    ) -> tuple[torch.Tensor, torch.Tensor | None]:
-        def stacked(kind: str, *row_shape: int) -> torch.Tensor:
-            return torch.cat(
-                [
-                    self.checkpoint.take(f"{name}.{kind}", (split.size, *row_shape), (split.held,))
-                    for name, split in outputs.items()
-                ]
-            )
-
-        return self.cast(stacked("weight", in_size)), stacked("bias").float() if bias else None
+    ) -> tuple[Weight, torch.Tensor | None]:
+        parts = outputs.items()
+        weight = stack_rows([self.weight(name, (s.size, in_size), s.held) for name, s in parts])
+        if not bias:
+            return weight, None
+        return weight, torch.cat([self.bias(name, split.size, split.held) for name, split in parts])
 
     def cast(self, weight: torch.Tensor) -> torch.Tensor:
         # CPU kernels widen weights as they read them, which is exact, so float32 arithmetic keeps

@@ -28,7 +28,7 @@ router: [disaggregation, route-policy, route-max-imbalance, max-queued-requests,
 prefill: [prefill-cache-tokens]
 decode: [decode-cache-tokens, speculation]
 each: [worker-timeout, drain-delay, drain-timeout, log-level, eviction-policy]
-alike: [device, deterministic, dtype, page-size, load-format, write-policy, schedule-policy]
+alike: [device, deterministic, dtype, kv-cache-dtype, model-impl, page-size, load-format, write-policy, schedule-policy]
 {{- end }}
 
 {{/* Takes (list role key), and is not empty if that role reads that setting. */}}

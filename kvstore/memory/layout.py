@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
-DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2}
+FP8 = "float8_e4m3fn"
+# By torch's names.
+DTYPE_BYTES = {"float32": 4, "bfloat16": 2, "float16": 2, FP8: 1}
 
 
 class Shard(NamedTuple):

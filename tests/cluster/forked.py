@@ -10,7 +10,7 @@ from pathlib import Path
 
 from deploy.serve.router_thread import running_router
 from deploy.worker.build import WorkerSpec
-from engine.models.config import read_config
+from engine.model_loader.config_file import read_config
 from router.text.tokenizer import Tokenizer
 from tests.cluster import hooked
 from tests.cluster.api import Api

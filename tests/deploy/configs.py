@@ -8,6 +8,7 @@ from kvstore.memory.page_ids import FULL
 def config_of(layouts, **reach_pages):
     return SimpleNamespace(
         page_layout=lambda *_: layouts[FULL],
+        dtype=lambda _: "bfloat16",
         layouts=lambda *_: layouts,
         reach_pages=lambda _: reach_pages,
         weight_bytes=lambda dtype, ranks: 2**29 // ranks,

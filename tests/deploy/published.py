@@ -5,7 +5,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from engine.models.config import read_config
+from engine.model_loader.config_file import read_config
 
 
 def _config(model_type, layers, hidden, inner, heads, kv_heads, vocab, positions, **others):

@@ -322,7 +322,7 @@ def random_bank(kernels, dtype, count, hidden, inner, clamped=None):
         Expert(random_weight(2 * inner, hidden, dtype), random_weight(hidden, inner, dtype))
         for _ in range(count)
     ]
-    return kernels.experts.pack(experts, count, clamped)
+    return kernels.experts.pack(experts, count, clamped or "silu")
 
 
 @each_dtype

@@ -10,8 +10,8 @@ from torch.distributed import HashStore
 
 from engine.kernels.plain import PlainKernels
 from engine.kernels.select import best_kernels
+from engine.model_loader.config_file import read_config
 from engine.model_loader.loader import LoadedModel
-from engine.models.config import read_config
 from engine.runner import CpuRunner
 from engine.tp.collectives import gloo_group
 from kvstore.memory.layout import Shard

@@ -18,7 +18,7 @@ from benchmarks.gpu.served import Requests
 from benchmarks.gpu.tables import Tables
 from benchmarks.gpu.workloads import CEILINGS, LLAMA_8B, Setup
 from benchmarks.harness.limits import prefill_flops, step_bytes
-from engine.models.config import read_config
+from engine.model_loader.config_file import read_config
 from engine.self_check import kernels as kernels_check
 from wire import relay_pb2 as pb
 

@@ -34,9 +34,11 @@ def assert_mixes_alike(device, dtype, x, inner_size, clamped, chosen):
     x, shares = x.to(dtype), torch.rand(chosen.shape)
     experts = [random_expert(x.shape[1], inner_size, dtype, bool(clamped)) for _ in range(EXPERTS)]
     looped, kernels = LoopedExperts(PlainKernels()), TritonKernels(dtype).experts
-    expected = looped.mix(x.float(), looped.pack(experts, EXPERTS, clamped), chosen, shares)
+    expected = looped.mix(
+        x.float(), looped.pack(experts, EXPERTS, clamped or "silu"), chosen, shares
+    )
     moved = (Expert(*(t if t is None else t.to(device) for t in expert)) for expert in experts)
-    bank = kernels.pack(moved, EXPERTS, clamped)
+    bank = kernels.pack(moved, EXPERTS, clamped or "silu")
     actual = kernels.mix(x.to(device), bank, chosen.to(device), shares.to(device))
     assert actual.dtype == dtype
     tolerance = TOLERANCES[dtype]

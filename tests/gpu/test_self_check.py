@@ -11,7 +11,7 @@ from engine.kernels.triton_ops.attention import decode
 from engine.kernels.triton_ops.backend import TritonKernels
 from engine.kernels.triton_ops.delta import TritonDelta
 from engine.kernels.triton_ops.experts import TritonExperts
-from engine.models.config import read_config
+from engine.model_loader.config_file import read_config
 from engine.self_check import kernels as kernels_check
 from engine.tp.collectives import ALONE
 from tests.generation import assert_references, generate, nan_pools

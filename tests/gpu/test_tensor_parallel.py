@@ -15,7 +15,7 @@ from engine.cuda.loader import GpuModel
 from engine.fallbacks import Fallbacks
 from engine.kernels.triton_ops.backend import TritonKernels
 from engine.kernels.triton_ops.tokenwise import add_parts
-from engine.models.config import read_config
+from engine.model_loader.config_file import read_config
 from engine.self_check import kernels as kernels_check
 from engine.tp.collectives import _MOST_EXCHANGED_BYTES, Collectives
 from kvstore.memory.layout import Shard

@@ -8,7 +8,7 @@ from deploy.resources.pool_sizing import PoolCosts, gpu_pools
 from deploy.worker import pools
 from deploy.worker.build import LoadedWorker, WorkerSpec
 from engine.cuda.runner import CudaRunner
-from engine.models.config import read_config
+from engine.model_loader.config_file import read_config
 from tests.models import assert_reference, random_prompt
 from wire import relay_pb2 as pb
 from wire.settings import Settings

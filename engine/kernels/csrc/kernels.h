@@ -6,13 +6,13 @@
 
 #include "team.h"
 
-typedef enum { FLOAT32, BFLOAT16, FLOAT16 } Dtype;
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT8 } Dtype;
 typedef enum { SILU, GELU_TANH } Activation;
 
 // setup.py builds these sources twice: with LANES as 8 for AVX2, and as 16 for AVX-512.
 enum { PANEL = 2 * LANES, LINE_BYTES = 64 };
 
-static inline int64_t dtype_bytes(Dtype dtype) { return dtype == FLOAT32 ? 4 : 2; }
+static inline int64_t dtype_bytes(Dtype dtype) { return dtype == FLOAT32 ? 4 : dtype == FLOAT8 ? 1 : 2; }
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
@@ -92,6 +92,8 @@ typedef struct {
     int64_t rows, table_pages, heads;
     int64_t window_tokens;  // 0 where a query sees its whole context
     const float *sinks;     // NULL, or a logit for each query head
+    float softcap;          // 0 for none
+    int chunked;            // whether windows begin at multiples of window_tokens
 } Attention;
 
 // Full attention and a gated MLP, each after a norm and added to its input.

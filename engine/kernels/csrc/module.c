@@ -125,9 +125,10 @@ static PyObject *py_attend(PyObject *Py_UNUSED(module), PyObject *args) {
     Team *team;
     Attention call;
     Status status;
-    if (!PyArg_ParseTuple(args, "O&" POOL_FORMAT "O&O&" ROWS_FORMAT "llO&", to_team, &team,
+    if (!PyArg_ParseTuple(args, "O&" POOL_FORMAT "O&O&" ROWS_FORMAT "llO&fp", to_team, &team,
                           POOL_FIELDS(call.pool), ADDRESS(call.queries), ADDRESS(call.out),
-                          ROWS_FIELDS(call), &call.heads, &call.window_tokens, ADDRESS(call.sinks)))
+                          ROWS_FIELDS(call), &call.heads, &call.window_tokens, ADDRESS(call.sinks),
+                          &call.softcap, &call.chunked))
         return NULL;
     WITHOUT_GIL(status = attend(team, &call));
     return result(status, "a page is outside the pool");

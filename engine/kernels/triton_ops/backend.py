@@ -88,6 +88,8 @@ class TritonKernels:
         layer: int,
         window_tokens: int | None = None,
         sinks: Tensor | None = None,
+        softcap: float | None = None,
+        chunked: bool = False,
     ) -> Tensor:
         self._check_pool(pool, layer)
         queries = queries.contiguous()

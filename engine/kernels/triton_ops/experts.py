@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from engine.kernels.experts import ClampedGlu, Expert
+from engine.kernels.experts import ClampedGlu, Expert, ExpertActivation
 from engine.kernels.triton_ops.architecture import Architecture
 from engine.kernels.triton_ops.tokenwise import add_parts
 
@@ -37,7 +37,7 @@ def _tiling(gpu: Architecture, dtype: torch.dtype) -> _ExpertTiling:
 class TritonBank(NamedTuple):
     # Each tensor has a first dimension of experts.
     stacked: Expert
-    clamped: ClampedGlu | None
+    activation: ExpertActivation
 
 
 class TritonExperts:
@@ -47,14 +47,16 @@ class TritonExperts:
         self._dtype = dtype
         self._tiling = _tiling(gpu, dtype)
 
-    def pack(self, experts: Iterable[Expert], count: int, clamped: ClampedGlu | None) -> TritonBank:
+    def pack(
+        self, experts: Iterable[Expert], count: int, activation: ExpertActivation
+    ) -> TritonBank:
         for index, expert in enumerate(experts):
             if index == 0:
                 stacked = self._room_for(count, expert)
             for stack, tensor in zip(stacked, expert, strict=True):
                 if stack is not None and tensor is not None:
                     stack[index] = tensor
-        return TritonBank(stacked, clamped)
+        return TritonBank(stacked, activation)
 
     def route(self, logits: Tensor, count: int, normalised: bool) -> tuple[Tensor, Tensor]:
         tokens, experts = logits.shape
@@ -67,7 +69,8 @@ class TritonExperts:
         return chosen, shares
 
     def mix(self, x: Tensor, bank: TritonBank, chosen: Tensor, shares: Tensor) -> Tensor:
-        stacked, clamped = bank
+        stacked, activation = bank
+        clamped = activation if isinstance(activation, ClampedGlu) else None
         experts, hidden_size, inner_size = stacked.down.shape
         tokens, experts_per_token = chosen.shape
         picks = chosen.numel()

@@ -14,7 +14,6 @@ from engine.models.families.qwen_moe import qwen3_moe, qwen3_next
 class Family(NamedTuple):
     architecture: str
     read_options: Callable[[Any], ArchitectureOptions]
-    quant_methods: tuple[str, ...] = ()
 
 
 # By model_type.
@@ -28,5 +27,5 @@ FAMILIES = {
     "qwen3_next": Family("Qwen3NextForCausalLM", qwen3_next),
     "gemma3_text": Family("Gemma3ForCausalLM", gemma3),
     "gemma3": Family("Gemma3ForConditionalGeneration", gemma3_without_vision),
-    "gpt_oss": Family("GptOssForCausalLM", gpt_oss, quant_methods=("mxfp4",)),
+    "gpt_oss": Family("GptOssForCausalLM", gpt_oss),
 }

@@ -16,7 +16,7 @@ from http.client import HTTPConnection
 import psutil
 import pytest
 
-from engine.models.config import read_config
+from engine.model_loader.config_file import read_config
 from tests.cluster.process import (
     KVRELAY,
     STRACE,
@@ -34,6 +34,7 @@ from tests.cluster.process import (
 from tests.cluster.two_nodes import RAY_ADDRESS, TwoNodes
 from tests.models import random_prompt
 from tests.observing import wait_until
+from wire.settings import Settings
 
 pytestmark = [
     pytest.mark.slow,
@@ -200,7 +201,7 @@ def test_routers_controllers_and_a_node_come_and_go_around_one_cache(
 
 def check_hand_off_and_store_cross_the_link(api, head):
     """The head has the store and prefill-1, so a cold prompt's KV leaves it only by hand-off."""
-    token_bytes = read_config(api.folder).page_layout(1, "auto").page_bytes
+    token_bytes = read_config(api.folder).page_layout(Settings("any", page_size=1)).page_bytes
     wait_until(lambda: api.checked(random_prompt(0, 9), 3).kvrelay["prefill_worker"] == "prefill-0")
     prompt = random_prompt(1, PROMPT_TOKENS)
     before_bytes = head.sent_bytes()

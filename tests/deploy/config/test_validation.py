@@ -1,7 +1,7 @@
 import pytest
 
 from deploy.config.validation import check_against_model, check_together
-from engine.models.config import read_config
+from engine.model_loader.config_file import read_config
 from kvstore.memory.layout import PageLayout, StateLayout
 from kvstore.memory.page_ids import FULL, STATE, WINDOW
 from tests.deploy.configs import config_of
@@ -48,7 +48,7 @@ def test_settings_that_go_together_pass(settings):
 
 def test_settings_are_held_against_the_model(tiny_model):
     config = read_config(tiny_model("llama3"))
-    page_bytes = config.page_layout(16, "auto").page_bytes
+    page_bytes = config.page_layout(Settings("any", page_size=16)).page_bytes
 
     def check(**settings):
         check_against_model(Settings("m", **settings), config)

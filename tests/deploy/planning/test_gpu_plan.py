@@ -205,7 +205,7 @@ def test_any_plan_fits_and_any_refusals_advice_works(seed):
         assert len(sharers) == figures["used_gpus"] <= count
         if max(sharers.values()) > 1:
             assert settings.decode_tp == 1 and stated.keys() & {"prefill", "decode"}
-        layout = config.page_layout(16, settings.dtype)
+        layout = config.page_layout(settings)
         held_heads = max(1, config.kv_heads // settings.decode_tp)
         taken_bytes = Counter()
         for placement in placements:

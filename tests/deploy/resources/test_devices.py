@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from deploy.resources.devices import count_gpus, find_cards, with_dtype
-from engine.models.config import read_config
+from engine.model_loader.config_file import read_config
 from kvstore.transfer import mooncake as mooncake_transport
 from tests.deploy.made_up_gpus import make_up_gpus
 from wire.errors import StartupError
@@ -27,7 +27,7 @@ def test_a_float32_checkpoint_runs_in_16_bits_on_a_gpu_unless_asked(tiny_model):
 
     def dtype(asked, on_gpus):
         settings = with_dtype(Settings("m", dtype=asked), config, on_gpus)
-        return config.page_layout(16, settings.dtype).dtype
+        return config.dtype(settings)
 
     assert [dtype("auto", True), dtype("auto", False), dtype("float32", True)] == [
         "bfloat16",

@@ -9,10 +9,10 @@ from huggingface_hub import constants
 
 from deploy.serve.startup import FoundModel, _as_running, _with_weights
 from engine.model_loader.checkpoint import Checkpoint
+from engine.model_loader.config_file import read_config
 from engine.model_loader.download import commit_of, find_model
 from engine.model_loader.loader import CPU
 from engine.model_loader.model_copy import RoutersCopy, describe_copy
-from engine.models.config import read_config
 from tests.hub import NAME, running_hub
 from wire import relay_pb2 as pb
 from wire.errors import StartupError

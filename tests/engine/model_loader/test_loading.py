@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from engine.kernels.plain import PlainKernels
+from engine.model_loader.config_file import read_config
 from engine.model_loader.loader import LoadedModel
-from engine.models.config import read_config
 from wire.errors import StartupError
 from wire.settings import Settings
 
@@ -138,6 +138,6 @@ def test_yarn_lengthens_a_context_that_the_config_states_unscaled(folder):
 
 def test_a_known_config_is_taken_only_for_an_equal_file(folder, tiny_model):
     known = read_config(tiny_model("llama3"))
-    assert read_config(folder, known) is known
+    assert read_config(folder, known=known) is known
     edit_config(folder, rms_norm_eps=0.5)
-    assert read_config(folder, known).norm_eps == 0.5
+    assert read_config(folder, known=known).norm_eps == 0.5

@@ -10,8 +10,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from engine.kernels.plain import PlainKernels
+from engine.model_loader.config_file import read_config
 from engine.model_loader.loader import LoadedModel
-from engine.models.config import read_config
 from engine.runner import CpuRunner
 from tests.generation import assert_references, generate, nan_pools
 from tests.models import random_prompt, reference_model

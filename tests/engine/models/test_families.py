@@ -11,9 +11,9 @@ from safetensors.torch import load_file, save_file
 
 from engine.kernels.plain import PlainKernels
 from engine.kernels.select import best_kernels
+from engine.model_loader.config_file import read_config
 from engine.model_loader.loader import LoadedModel
 from engine.models.architecture import ArchitectureOptions
-from engine.models.config import read_config
 from engine.runner import CpuRunner
 from kvstore.memory.page_ids import FULL, STATE, WINDOW
 from tests.generation import assert_references, generate, nan_pools
@@ -43,7 +43,10 @@ def config_from(folder, fields):
 
 
 def pool_layers(config):
-    return {component: layout.layers for component, layout in config.layouts(16, "auto").items()}
+    return {
+        component: layout.layers
+        for component, layout in config.layouts(Settings("any", page_size=16)).items()
+    }
 
 
 @pytest.mark.parametrize(("window_tokens", "reach_pages"), [(2, 1), (5, 1), (17, 1), (18, 2)])

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 
-from engine.models.config import read_config
+from engine.model_loader.config_file import read_config
 from kvstore.memory.host_pool import HostPool
 from kvstore.memory.layout import PageLayout, Shard, StateLayout
 from kvstore.memory.page_ids import FULL, STATE, WINDOW, page_ids

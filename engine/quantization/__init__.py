@@ -1,0 +1,1 @@
+"""Quantised checkpoints: their configs, and their tensors in the form that kernels take."""
