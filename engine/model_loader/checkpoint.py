@@ -62,6 +62,11 @@ class Checkpoint:
         stored = self._allocate(name, shape, types)
         return lambda index, part: self._read(stored, (slice(index, index + 1), *part))[0]
 
+    def skip(self, prefix: str) -> None:
+        """Drops the tensors, if any, that the model is right not to use."""
+        for name in [name for name in self._untaken if name.startswith(prefix)]:
+            del self._untaken[name]
+
     def check_all_taken(self) -> None:
         self._last_opened = None
         if unused := sorted(stored.name for stored in self._untaken.values()):
@@ -141,7 +146,7 @@ class RandomCheckpoint:
         # Not torch's global generator, which ranks that are threads of one process would share.
         generator = torch.Generator(self.device if self.device.type == "cuda" else "cpu")
         generator.manual_seed(zlib.crc32(name.encode()))
-        mean = 1.0 if name.endswith("norm.weight") else 0.0
+        mean = 1.0 if name.endswith(("norm.weight", "norm_f.weight")) else 0.0
         whole = torch.empty(shape, dtype=self._dtype, device=self.device)
         whole.normal_(mean, 0.02, generator=generator)
         return whole[part].clone(memory_format=torch.contiguous_format)
@@ -150,6 +155,9 @@ class RandomCheckpoint:
         self, name: str, shape: tuple[int, ...], types: Sequence[str] = _FLOATS
     ) -> Stack:
         return lambda index, part: self.take(f"{name}.{index}", shape[1:], part)
+
+    def skip(self, prefix: str) -> None:
+        pass
 
     def check_all_taken(self) -> None:
         pass

@@ -9,8 +9,12 @@ _WRAPPERS = re.compile(
     r"|base_layer)\."
 )
 # The attributes by which one model holds another. transformers has moved Gemma's several times.
-_HOLDERS = re.compile(r"^((model|language_model|base_model|pretrained_model)\.)*")
-_BODY = ("embed_tokens.", "layers.", "norm.")
+_HOLDERS = re.compile(r"^((model|language_model|base_model|pretrained_model|backbone)\.)*")
+_BODY = (
+    *("embed_tokens.", "layers.", "norm."),
+    *("embeddings.", "norm_f."),  # Nemotron-H
+    *("embed_tokens_per_layer.", "per_layer_model_projection.", "per_layer_projection_norm."),
+)
 # None changes the output: buffers that follow from the config, Transformer Engine's records,
 # Qwen3-Next's head that drafts tokens, and the value heads of reinforcement learning.
 _IGNORED = re.compile(

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from engine.kernels.plain import PlainKernels
 from engine.model_loader.config_file import read_config
 from engine.model_loader.loader import LoadedModel
+from engine.model_loader.tensor_names import published_name
 from engine.runner import CpuRunner
 from tests.generation import assert_references, generate, nan_pools
 from tests.models import random_prompt, reference_model
@@ -115,6 +116,21 @@ def test_gemma_with_an_image_encoder_as_it_is_in_memory(copy, tiny_model, body):
     (folder / "generation_config.json").unlink()
     check(folder, tiny_model("gemma3"))
     assert stated_end_token_ids(folder) == {text["eos_token_id"]}
+
+
+@pytest.mark.parametrize(
+    ("stored", "published"),
+    [
+        ("backbone.embeddings.weight", "model.embeddings.weight"),
+        ("backbone.layers.0.mixer.D", "model.layers.0.mixer.D"),
+        ("model.norm_f.weight", "model.norm_f.weight"),
+        ("model.language_model.layers.1.mlp.gate.weight", "model.layers.1.mlp.gate.weight"),
+        ("language_model.embed_tokens_per_layer.weight", "model.embed_tokens_per_layer.weight"),
+        ("model.visual.blocks.0.attn.qkv.weight", None),
+    ],
+)
+def test_the_names_of_hybrid_and_multimodal_checkpoints(stored, published):
+    assert published_name(stored, "", ("visual.",)) == published
 
 
 def test_a_value_head_and_doubles(copy):
