@@ -99,25 +99,48 @@ class PlainKernels:
             strict=True,
         ):
             window = window_tokens or end
-            start = max(end - len(row_queries) + 1 - window, 0)
+            own_positions = torch.arange(end - len(row_queries), end)[:, None]
+            firsts = window_starts(own_positions, window, chunked)
+            start = int(firsts[0])
             pages = pool[table[start // page_size : pages_for(end, page_size)], :, layer]
             # [K or V, KV head, token, dim]
             kv = pages.permute(2, 1, 0, 3, 4).flatten(2, 3)
             kv = kv.narrow(2, start % page_size, end - start).to(queries.dtype)
-            positions = torch.arange(start, end, device=queries.device)
-            own_positions = positions[-len(row_queries) :, None]
-            mask = (positions <= own_positions) & (positions > own_positions - window)
-            if sinks is not None:
-                kv, mask = _with_sinks(kv, mask, sinks)
-            attended = functional.scaled_dot_product_attention(
-                row_queries.unflatten(1, (-1, head_dim)).transpose(0, 1)[None],
-                kv[:1],
-                kv[1:],
-                attn_mask=mask,
-                enable_gqa=True,
-            )
-            out.append(attended[0].transpose(0, 1).flatten(1))
+            positions = torch.arange(start, end)
+            mask = ((positions >= firsts) & (positions <= own_positions)).to(queries.device)
+            by_head = row_queries.unflatten(1, (-1, head_dim)).transpose(0, 1)
+            if softcap:
+                attended = _attend_capped(by_head, kv, mask, sinks, softcap)
+            else:
+                if sinks is not None:
+                    kv, mask = _with_sinks(kv, mask, sinks)
+                attended = functional.scaled_dot_product_attention(
+                    by_head[None], kv[:1], kv[1:], attn_mask=mask, enable_gqa=True
+                )[0]
+            out.append(attended.transpose(0, 1).flatten(1))
         return torch.cat(out)
+
+
+def window_starts(positions: Tensor, window_tokens: int, chunked: bool) -> Tensor:
+    """The first key that the query at each position sees."""
+    if chunked:
+        return positions - positions % window_tokens
+    return (positions + 1 - window_tokens).clamp(min=0)
+
+
+def _attend_capped(
+    queries: Tensor, kv: Tensor, visible: Tensor, sinks: Tensor | None, softcap: float
+) -> Tensor:
+    """torch's fused attention has no soft cap. A head at a time bounds the scores' memory."""
+    group, out = len(queries) // kv.shape[1], []
+    for head, head_queries in enumerate(queries):
+        keys, values = kv[:, head // group]
+        scores = softcap * torch.tanh(head_queries @ keys.T * (keys.shape[1] ** -0.5 / softcap))
+        totals = scores.masked_fill_(~visible, -torch.inf).logsumexp(1, keepdim=True)
+        if sinks is not None:
+            totals = totals.logaddexp(sinks[head])
+        out.append((scores - totals).exp() @ values)
+    return torch.stack(out)
 
 
 def _with_sinks(kv: Tensor, visible: Tensor, sinks: Tensor) -> tuple[Tensor, Tensor]:

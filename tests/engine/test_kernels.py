@@ -31,7 +31,8 @@ LAYERS, LAYER = 3, 1
 each_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str
 )
-head_dims = st.sampled_from([2, 10, 24, 64, 80, 128, 256])
+head_dims = st.sampled_from([2, 10, 24, 64, 80, 96, 128, 192, 256, 512])
+softcaps = st.sampled_from([None, None, 1.5, 50.0])
 page_sizes = st.sampled_from([1, 3, 16, 100, 4096])
 # Rows as (cached tokens, new tokens).
 ragged_rows = st.lists(
@@ -186,17 +187,19 @@ def test_stored_values_round_as_torch_does(native, dtype):
 @given(ragged_rows, st.integers(1, 2), st.integers(1, 8), head_dims, page_sizes)
 @example([(0, 1), (0, 2), (31, 1), (32, 1), (256, 1), (47, 2), (0, 300)], 3, 3, 64, 16)
 @example([(9000, 1), (5000, 9)], 1, 71, 10, 7)
+@example([(300, 1), (40, 3), (0, 20)], 1, 16, 512, 16)  # Gemma 4's full layers
 def test_attend(native, dtype, spans, kv_heads, group, dim, page_size):
     case = attention_case(spans, dtype, kv_heads, group, dim, page_size)
     assert_near(attend(native, *case), attend(PLAIN, *case))
 
 
-def without_the_past(rows, pool, window_tokens):
+def without_the_past(rows, pool, window_tokens, chunked=False):
     """Keys that no query sees become NaN, and pages that hold only such keys become -1."""
     page_size = pool.shape[4]
     batch = Batch.of(rows, page_size)
     for row, table in zip(rows, batch.page_tables, strict=True):
-        unseen = torch.arange(max(0, row.start_token + 1 - window_tokens))
+        behind = row.start_token % window_tokens if chunked else window_tokens - 1
+        unseen = torch.arange(max(0, row.start_token - behind))
         pool[table[unseen // page_size], :, :, :, unseen % page_size] = torch.nan
         table[: len(unseen) // page_size] = -1
     return batch
@@ -209,18 +212,22 @@ def without_the_past(rows, pool, window_tokens):
     st.sampled_from([1, 3, 16, 100]),
     st.integers(1, 70) | st.integers(71, 700),
     st.booleans(),
+    softcaps,
+    st.booleans(),
 )
-@example([(0, 300), (47, 2), (48, 1), (0, 1)], 1, 16, 1, False)
-@example([(9000, 1), (5000, 200)], 3, 7, 1000, True)
-def test_attend_within_a_window_and_with_sinks(
-    native, spans, group, page_size, window_tokens, has_sinks
+@example([(0, 300), (47, 2), (48, 1), (0, 1)], 1, 16, 1, False, None, False)
+@example([(9000, 1), (5000, 200)], 3, 7, 1000, True, None, False)
+@example([(999, 1), (1000, 1), (995, 9), (1900, 200)], 3, 7, 1000, True, 50.0, True)
+def test_attend_with_each_option(
+    native, spans, group, page_size, window_tokens, has_sinks, softcap, chunked
 ):
     queries, rows, pool = attention_case(spans, torch.bfloat16, group=group, page_size=page_size)
     sinks = None
     if has_sinks:
         sinks = 3 + 2 * torch.randn(2 * group)
         sinks[:2] = torch.tensor([-200, 200])
-    case = queries, without_the_past(rows, pool, window_tokens), pool, LAYER, window_tokens, sinks
+    batch = without_the_past(rows, pool, window_tokens, chunked)
+    case = queries, batch, pool, LAYER, window_tokens, sinks, softcap, chunked
     assert_near(native.attend(*case), PLAIN.attend(*case))
 
 
@@ -234,15 +241,18 @@ def test_attend_within_a_window_and_with_sinks(
     page_sizes,
     st.none() | st.integers(1, 70) | st.integers(71, 5000),
     st.booleans(),
+    softcaps,
+    st.booleans(),
 )
-@example(8170, [1] * 50, 3, 64, 16, None, False)  # where splits double
-@example(20_000, [1, 300, 1], 2, 10, 1, 8200, True)
-@example(230, [1, 2, 40, 7, 1, 9], 3, 80, 16, 50, True)  # few tokens, across a split's end
+@example(8170, [1] * 50, 3, 64, 16, None, False, None, False)  # where splits double
+@example(20_000, [1, 300, 1], 2, 10, 1, 8200, True, None, False)
+@example(230, [1, 2, 40, 7, 1, 9], 3, 80, 16, 50, True, None, False)  # across a split's end
+@example(230, [1, 2, 40, 7, 1, 9], 3, 80, 16, 50, True, 1.5, True)
 def test_a_token_attends_alike_alone_and_in_any_chunk(
-    native, dtype, start, chunks, group, dim, page_size, window_tokens, has_sinks
+    native, dtype, start, chunks, group, dim, page_size, window_tokens, has_sinks, softcap, chunked
 ):
     queries, [row], pool = attention_case([(start, sum(chunks))], dtype, 1, group, dim, page_size)
-    layer = pool, LAYER, window_tokens, 3 * torch.randn(group) if has_sinks else None
+    layer = pool, LAYER, window_tokens, 3 * torch.randn(group) if has_sinks else None, softcap, chunked
     starts = itertools.accumulate(chunks, initial=start)
     cut = [
         BatchRow([0] * tokens, at, row.pages, None)
@@ -477,7 +487,7 @@ def test_scratch_that_cannot_be_allocated_is_a_memory_error(module):
     tables = (t.data_ptr() for t in (batch.row_starts, batch.context_tokens, batch.page_tables))
     pool = (0, 0, 1, 1, 1, 1, 2**55, 0)
     with pytest.raises(MemoryError):
-        module.attend(module.start_team(1), pool, 0, 0, (*tables, 1, 1), 1, 0, 0)
+        module.attend(module.start_team(1), pool, 0, 0, (*tables, 1, 1), 1, 0, 0, 0.0, False)
 
 
 def test_this_cpu_gets_native_kernels_and_torch_one_thread():

@@ -51,14 +51,15 @@ static void attention_task(const void *argument, int64_t task, int member) {
 }
 
 static int64_t row_window_tokens(const Attention *call, int64_t row) {
-    int64_t context_tokens = call->context_tokens[row];
+    int64_t context_tokens = most(1, call->context_tokens[row]);
     return call->window_tokens ? least(call->window_tokens, context_tokens) : context_tokens;
 }
 
 static bool row_is_in_range(const Attention *call, int64_t row) {
     int64_t tokens = call->row_starts[row + 1] - call->row_starts[row];
-    int64_t seen_tokens = row_window_tokens(call, row) + tokens - 1;
-    int64_t first_page = most(0, call->context_tokens[row] - seen_tokens) / call->pool.page_size;
+    Head head = {.window_tokens = row_window_tokens(call, row), .chunked = call->chunked};
+    int64_t first_key = window_start(&head, call->context_tokens[row] - tokens);
+    int64_t first_page = first_key / call->pool.page_size;
     int64_t pages = ceil_div(call->context_tokens[row], call->pool.page_size);
     if (pages > call->table_pages) return false;
     const int32_t *table = call->page_tables + row * call->table_pages;
@@ -78,6 +79,8 @@ static void plan_head(Job *job, const Attention *call, int64_t row, int64_t kv_h
         .tokens = call->row_starts[row + 1] - call->row_starts[row],
         .context_tokens = call->context_tokens[row],
         .window_tokens = row_window_tokens(call, row),
+        .chunked = call->chunked,
+        .softcap = call->softcap * LOG2_E,
         .sinks = call->sinks ? call->sinks + kv_head * group : NULL,
         .queries = call->queries + start,
         .out = call->out + start,

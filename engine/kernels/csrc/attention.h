@@ -2,7 +2,8 @@
 //
 // A query gets the same bits from either, since every step of this is fixed by positions alone:
 //
-// 1. A score is one chain of FMAs over head_dim, of the scaled query and the key.
+// 1. A score is one chain of FMAs over head_dim, of the scaled query and the key. Any soft cap
+//    is then applied to it alone.
 // 2. Keys are cut into splits, and those into blocks. Each split starts an online softmax in base 2
 //    afresh. A block rescales it once, and then adds its weights and values key by key.
 // 3. The splits are merged one by one, from the first, into a softmax that starts with the sink.
@@ -23,6 +24,8 @@ typedef struct {
     int64_t kv_head, group;
     int64_t tokens, context_tokens;
     int64_t window_tokens;  // at most the context
+    bool chunked;           // whether windows begin at multiples of their size
+    float softcap;          // in base 2, as scores are; 0 for none
     const float *sinks;     // NULL, or the group's
     // At the row's first token and the group's first head.
     const float *queries;
@@ -58,7 +61,18 @@ static inline float score_scale(const Pool *pool) { return LOG2_E / sqrtf(pool->
 
 // The first key that the query at `position` sees.
 static inline int64_t window_start(const Head *head, int64_t position) {
+    if (head->chunked) return position - position % head->window_tokens;
     return most(0, position + 1 - head->window_tokens);
+}
+
+// Each score s becomes softcap * tanh(s / softcap). `count` is a multiple of LANES.
+INLINE void cap_scores(float softcap, float *scores, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        Bits bits = (Bits)load(scores + i);
+        Vec decay = exp2_negative((Vec)(bits | 0x80000000) * (2 * LOG2_E / softcap));
+        Vec magnitude = softcap * (1 - decay) / (1 + decay);
+        store(scores + i, (Vec)((Bits)magnitude | (bits & 0x80000000)));
+    }
 }
 
 // The peak before any key. It is finite, as a query may see none of a split and inf - inf is NaN.

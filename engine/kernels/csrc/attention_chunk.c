@@ -18,6 +18,7 @@ typedef struct {
         int32_t positions[PANEL];  // ascending; unused lanes repeat the last query
         Ints position_halves[2];
     };
+    Ints window_starts[2];
     float *queries;  // [dim][PANEL]
 } QueryPanel;
 
@@ -43,6 +44,8 @@ INLINE void start_panel(const Head *head, int64_t first_query, float *scratch, Q
         const float *from = head->queries + query_offset(head, query);
         panel->earlier.peak[lane / LANES][lane % LANES] = sink_score(head, query % head->group);
         panel->positions[lane] = query_position(head, query);
+        panel->window_starts[lane / LANES][lane % LANES] =
+            window_start(head, panel->positions[lane]);
         for (int64_t i = 0; i < dim; i++) scratch[i * PANEL + lane] = from[i] * scale;
     }
 }
@@ -102,9 +105,8 @@ static SIMD __attribute__((noinline)) void multiply(int64_t rows, const Tile *wh
 }
 
 // The lanes whose queries see the key.
-INLINE Ints seeing(const Head *head, const QueryPanel *panel, int half, int64_t key) {
-    Ints behind = panel->position_halves[half] - (int32_t)key;
-    return (behind >= 0) & (behind < (int32_t)head->window_tokens);
+INLINE Ints seeing(const QueryPanel *panel, int half, int32_t key) {
+    return (panel->window_starts[half] <= key) & (panel->position_halves[half] >= key);
 }
 
 typedef struct {
@@ -113,11 +115,10 @@ typedef struct {
     Vec scores[BLOCK_TOKENS][2];
 } Block;
 
-INLINE void mask(const Head *head, const QueryPanel *panel, Block *block, int64_t start,
-                 int64_t end) {
+INLINE void mask(const QueryPanel *panel, Block *block, int64_t start, int64_t end) {
     for (int64_t token = start; token < end; token++)
         UNROLL for (int half = 0; half < 2; half++) {
-            Ints seen = seeing(head, panel, half, block->first_key + token);
+            Ints seen = seeing(panel, half, block->first_key + token);
             block->scores[token][half] = choose(seen, block->scores[token][half], splat(-INFINITY));
         }
 }
@@ -149,7 +150,7 @@ INLINE void add_masked_values(const Head *head, QueryPanel *panel, const Block *
     Vec(*sums)[2] = panel->split.sums;
     for (int64_t token = start; token < end; token++)
         UNROLL for (int half = 0; half < 2; half++) {
-            Ints seen = seeing(head, panel, half, block->first_key + token);
+            Ints seen = seeing(panel, half, block->first_key + token);
             Vec weights = block->scores[token][half];
             const float *value = block->values + token * dim;
             for (int64_t i = 0; i < dim; i++)
@@ -168,8 +169,9 @@ INLINE void attend_block(const Head *head, QueryPanel *panel, Block *block, int6
 
     multiply(tokens, &(Tile){.x = block->keys, .row_stride = dim, .depth_stride = 1, .depth = dim,
                              .panel = (char *)panel->queries, .sums = (float *)block->scores});
-    mask(head, panel, block, 0, start);
-    mask(head, panel, block, end, tokens);
+    if (head->softcap) cap_scores(head->softcap, (float *)block->scores, tokens * PANEL);
+    mask(panel, block, 0, start);
+    mask(panel, block, end, tokens);
     weigh(&panel->split, dim, tokens, block->scores);
     add_masked_values(head, panel, block, 0, start);
     multiply(dim, &(Tile){.x = block->values + start * dim, .row_stride = 1, .depth_stride = dim,

@@ -278,6 +278,7 @@ INLINE void attend_block(const Head *head, Block *block, const float *queries, f
             pass.queries = queries + q * padded(block->dim);
             pass.partial = partial + q * query_floats(block->dim);
             score_pass(count, &pass);
+            if (head->softcap) cap_scores(head->softcap, (float *)pass.scores, count * BLOCK_TOKENS);
             weigh_pass(count, &pass);
             add_pass_values(count, &pass);
         }

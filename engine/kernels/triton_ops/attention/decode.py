@@ -14,6 +14,8 @@ from engine.kernels.triton_ops.attention.online_softmax import (
     NO_PEAK,
     fold_block,
     load_block,
+    product_cap,
+    score_block,
     score_scale,
     start_at_sink,
 )
@@ -45,6 +47,8 @@ def attend(
     sinks: Tensor | None,
     workspace: Tensor,
     gpu: Architecture,
+    softcap: float | None = None,
+    chunked: bool = False,
 ) -> None:
     _, kv_heads, _, _, page_size, head_dim = pool.shape
     all_rows, heads = len(queries), queries.shape[1] // head_dim
@@ -60,20 +64,21 @@ def attend(
         shared = (*parts, window_tokens, batch.context_tokens, first_row, row_parts)
         sizes = {"HEAD_DIM": head_dim, "BLOCK_DIM": block_dim(head_dim), "enable_fp_fusion": False}
         _decode_kernel[(head_tiles, row_programs, rows)](
-            *shared, queries, score_scale(head_dim), pool, pool.stride(0), pool.stride(1), layer,
-            batch.page_tables, batch.page_tables.stride(0), **sizes,
+            *shared, queries, score_scale(head_dim), product_cap(softcap, head_dim),
+            pool, pool.stride(0), pool.stride(1), layer,
+            batch.page_tables, batch.page_tables.stride(0), **sizes, CHUNKED=chunked,
             KV_HEADS=kv_heads, GROUP=group, PAGE_SIZE=page_size, BLOCK_HEADS=tiling.queries,
             BLOCK_KEYS=tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
         )  # fmt: skip
         _decode_merge_kernel[(triton.cdiv(heads, MERGED_HEADS), rows)](
-            *shared, out, sinks, **sizes, HEADS=heads, BLOCK_HEADS=MERGED_HEADS
+            *shared, out, sinks, **sizes, CHUNKED=chunked, HEADS=heads, BLOCK_HEADS=MERGED_HEADS
         )
 
 
 @triton.jit
-def _seen_splits(context, window_tokens):
+def _seen_splits(context, window_tokens, CHUNKED: tl.constexpr):
     """A row's first split, and how many it has. Padding has none."""
-    first_split = split_of(window_start(context - 1, window_tokens), window_tokens)
+    first_split = split_of(window_start(context - 1, window_tokens, CHUNKED), window_tokens)
     splits = split_of(tl.maximum(context - 1, 0), window_tokens) + 1 - first_split
     return first_split, tl.where(context > 0, splits, 0)
 
@@ -81,14 +86,15 @@ def _seen_splits(context, window_tokens):
 @triton.jit(do_not_specialize=[*_VARYING, "layer", "page_tables", "table_stride"])
 def _decode_kernel(
     part_values, part_scales, window_tokens, context_tokens, first_row, row_parts,
-    queries, scale, pool, page_stride, head_stride, layer, page_tables, table_stride,
+    queries, scale, cap, pool, page_stride, head_stride, layer, page_tables, table_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    CHUNKED: tl.constexpr,
 ):  # fmt: skip
     HEADS: tl.constexpr = KV_HEADS * GROUP
     row = (first_row + tl.program_id(2)).to(tl.int64)
     context = tl.load(context_tokens + row)
-    first_split, splits = _seen_splits(context, window_tokens)
+    first_split, splits = _seen_splits(context, window_tokens, CHUNKED)
     if tl.program_id(1) >= splits:
         return
 
@@ -101,7 +107,7 @@ def _decode_kernel(
     first_page = pool + kv_head.to(tl.int64) * head_stride
     first_page += layer.to(tl.int64) * (2 * PAGE_SIZE * HEAD_DIM)
     page_table = page_tables + row * table_stride
-    first_seen = window_start(context - 1, window_tokens)
+    first_seen = window_start(context - 1, window_tokens, CHUNKED)
 
     for part in range(tl.program_id(1), splits, tl.num_programs(1)):
         start = tl.maximum(split_start(first_split + part, window_tokens), first_seen)
@@ -115,8 +121,7 @@ def _decode_kernel(
             keys, values = load_block(
                 first_page, page_stride, page_table, tokens, seen, PAGE_SIZE, HEAD_DIM, BLOCK_DIM
             )
-            scores = tl.dot(tile_queries, tl.trans(keys), input_precision="ieee")
-            scores = tl.where(seen[None, :], scores, float("-inf"))
+            scores = tl.where(seen[None, :], score_block(tile_queries, keys, cap), float("-inf"))
             peak, total, weighted = fold_block(peak, total, weighted, scores, scale, values)
         places = (tl.program_id(2) * row_parts + part) * HEADS + heads
         store_part(part_values, part_scales, places, real, peak, total, weighted, HEAD_DIM)
@@ -126,9 +131,10 @@ def _decode_kernel(
 def _decode_merge_kernel(
     part_values, part_scales, window_tokens, context_tokens, first_row, row_parts, out, sinks,
     HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_HEADS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    CHUNKED: tl.constexpr,
 ):  # fmt: skip
     row = (first_row + tl.program_id(1)).to(tl.int64)
-    _, splits = _seen_splits(tl.load(context_tokens + row), window_tokens)
+    _, splits = _seen_splits(tl.load(context_tokens + row), window_tokens, CHUNKED)
     heads = tl.program_id(0) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS)
     peak, total = start_at_sink(sinks, heads, heads < HEADS)
     merge_parts(

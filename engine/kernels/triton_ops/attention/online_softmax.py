@@ -21,6 +21,11 @@ def score_scale(head_dim: int) -> float:
     return math.log2(math.e) / math.sqrt(head_dim)
 
 
+def product_cap(softcap: float | None, head_dim: int) -> float | None:
+    """A soft cap on scaled scores, as one on the products of queries and keys."""
+    return softcap * math.sqrt(head_dim) if softcap else None
+
+
 @triton.jit
 def start_at_sink(sinks, heads, real):
     """The peak and the total. A sink is a key with a fixed score and a value of zeros."""
@@ -46,6 +51,17 @@ def load_block(
     readable = real[:, None] & (dims < HEAD_DIM)
     keys = tl.load(source, mask=readable, other=0.0)
     return keys, tl.load(source + PAGE_SIZE * HEAD_DIM, mask=readable, other=0.0)
+
+
+@triton.jit
+def score_block(queries, keys, cap):
+    """Unscaled. With a cap, a product p becomes cap * tanh(p / cap)."""
+    scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+    if cap is not None:
+        # The hardware's own tanh has only 11 good bits, and the cap would multiply its error.
+        decay = tl.exp2(tl.abs(scores) * (-2 * _LOG2_E / cap))
+        scores = tl.where(scores < 0, -cap, cap) * ((1 - decay) / (1 + decay))
+    return scores
 
 
 @triton.jit

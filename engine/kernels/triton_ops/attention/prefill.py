@@ -16,6 +16,8 @@ from engine.kernels.triton_ops.attention.online_softmax import (
     load_block,
     merge,
     normalise,
+    product_cap,
+    score_block,
     score_scale,
     start_at_sink,
 )
@@ -43,21 +45,23 @@ def attend(
     sinks: Tensor | None,
     workspace: Tensor,
     gpu: Architecture,
+    softcap: float | None = None,
+    chunked: bool = False,
 ) -> None:
     _, kv_heads, _, _, page_size, head_dim = pool.shape
     rows, heads = len(batch.context_tokens), queries.shape[1] // head_dim
     group, tiling = heads // kv_heads, prefill_tiling(gpu, queries.dtype, head_dim)
     programs = gpu.multiprocessors  # each takes all the registers of one
     room_parts, *parts = parts_in(workspace, heads, head_dim)
-    planned = plan(batch, window_tokens, kv_heads, group, tiling.queries, programs, room_parts)
+    planned = plan(batch, window_tokens, kv_heads, group, tiling.queries, programs, room_parts, chunked)
     shared = (out, *parts, planned.parts, planned.first_parts, batch.row_starts, rows)
     sizes = {"HEAD_DIM": head_dim, "BLOCK_DIM": block_dim(head_dim), "enable_fp_fusion": False}
     _prefill_kernel[(programs,)](
         *shared, planned.item_ends, planned.taken_items, queries, sinks, score_scale(head_dim),
-        window_tokens, pool, pool.stride(0), pool.stride(1), layer,
+        product_cap(softcap, head_dim), window_tokens, pool, pool.stride(0), pool.stride(1), layer,
         batch.context_tokens, batch.page_tables, batch.page_tables.stride(0), **sizes,
         KV_HEADS=kv_heads, GROUP=group, PAGE_SIZE=page_size, BLOCK_QUERIES=tiling.queries,
-        BLOCK_KEYS=tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
+        BLOCK_KEYS=tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages, CHUNKED=chunked,
     )  # fmt: skip
     head_tiles = triton.cdiv(heads, MERGED_HEADS)
     merging = min(len(queries), triton.cdiv(16 * gpu.multiprocessors, head_tiles))
@@ -68,9 +72,10 @@ def attend(
 
 @triton.jit
 def _fold_keys(
-    peak, total, queries, positions, first_position, last_position, scale, window_tokens,
+    peak, total, queries, positions, first_position, last_position, scale, cap, window_tokens,
     first_page, page_stride, page_table, start, end,
     PAGE_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr,
+    CHUNKED: tl.constexpr,
 ):  # fmt: skip
     """Merges in each split from `start` to `end`, and reads no key outside them.
 
@@ -81,7 +86,7 @@ def _fold_keys(
     split_peak = tl.full(peak.shape, NO_PEAK, tl.float32)
     split_total = tl.zeros(peak.shape, tl.float32)
     split_weighted = tl.zeros(queries.shape, tl.float32)
-    all_see_from = window_start(last_position, window_tokens)
+    all_see_from = window_start(last_position, window_tokens, CHUNKED)
     for block_start in range(start // BLOCK_KEYS * BLOCK_KEYS, end, BLOCK_KEYS):
         if block_start == split_start(split + 1, window_tokens):
             peak, total, weighted = merge(
@@ -96,12 +101,15 @@ def _fold_keys(
             first_page, page_stride, page_table, tokens, (tokens >= start) & (tokens < end),
             PAGE_SIZE, HEAD_DIM, queries.shape[1],
         )  # fmt: skip
-        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        scores = score_block(queries, keys, cap)
         if (block_start < all_see_from) | (block_start + BLOCK_KEYS > first_position + 1):
             behind = positions[:, None] - tokens[None, :]
             visible = behind >= 0
             if window_tokens is not None:
-                visible = visible & (behind < window_tokens)
+                if CHUNKED:
+                    visible = visible & (behind <= (positions % window_tokens)[:, None])
+                else:
+                    visible = visible & (behind < window_tokens)
             scores = tl.where(visible, scores, float("-inf"))
         split_peak, split_total, split_weighted = fold_block(
             split_peak, split_total, split_weighted, scores, scale, values
@@ -117,10 +125,11 @@ def _fold_keys(
 )
 def _prefill_kernel(
     out, part_values, part_scales, row_parts, first_parts, row_starts, rows,
-    item_ends, taken_items, queries, sinks, scale, window_tokens,
+    item_ends, taken_items, queries, sinks, scale, cap, window_tokens,
     pool, page_stride, head_stride, layer, context_tokens, page_tables, table_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
+    CHUNKED: tl.constexpr,
 ):  # fmt: skip
     HEADS: tl.constexpr = KV_HEADS * GROUP
     items = tl.load(item_ends + rows - 1)
@@ -153,7 +162,7 @@ def _prefill_kernel(
         last_position = cached_tokens + last_token
         last_split = split_of(tl.maximum(context - 1, 0), window_tokens) - (parts - 1 - part)
         part_start = tl.where(part == 0, 0, split_start(last_split, window_tokens))
-        start = tl.maximum(part_start, window_start(first_position, window_tokens))
+        start = tl.maximum(part_start, window_start(first_position, window_tokens, CHUNKED))
         end = tl.minimum(split_start(last_split + 1, window_tokens), last_position + 1)
 
         first_page = pool + kv_head.to(tl.int64) * head_stride
@@ -161,9 +170,9 @@ def _prefill_kernel(
         peak, total = start_at_sink(sinks, heads, tl.where(part == 0, heads, HEADS) < HEADS)
         peak, total, weighted = _fold_keys(
             peak, total, tile_queries, cached_tokens + tl.minimum(tokens, last_token),
-            first_position, last_position, scale, window_tokens,
+            first_position, last_position, scale, cap, window_tokens,
             first_page, page_stride, page_tables + row.to(tl.int64) * table_stride, start, end,
-            PAGE_SIZE, HEAD_DIM, BLOCK_KEYS,
+            PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, CHUNKED,
         )  # fmt: skip
         if parts == 1:
             attended = normalise(total, weighted).to(out.dtype.element_ty)

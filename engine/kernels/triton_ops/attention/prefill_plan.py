@@ -37,6 +37,7 @@ def plan(
     tile_queries: int,
     programs: int,
     room_parts: int,
+    chunked: bool = False,
 ) -> PrefillPlan:
     rows = len(batch.context_tokens)
     # Padded so that each line is aligned alike, whatever the number of rows.
@@ -44,7 +45,7 @@ def plan(
     planned = PrefillPlan(*torch.empty(shape, dtype=torch.int32, device=batch.row_starts.device))
     _plan_kernel[(1,)](
         *planned, batch.row_starts, batch.context_tokens, rows, window_tokens, programs, room_parts,
-        KV_HEADS=kv_heads, GROUP=group, BLOCK_QUERIES=tile_queries,
+        KV_HEADS=kv_heads, GROUP=group, BLOCK_QUERIES=tile_queries, CHUNKED=chunked,
     )  # fmt: skip
     return planned
 
@@ -52,7 +53,7 @@ def plan(
 @triton.jit
 def _read_rows(
     lanes, row_starts, context_tokens, rows, window_tokens,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_QUERIES: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_QUERIES: tl.constexpr, CHUNKED: tl.constexpr,
 ):  # fmt: skip
     """Each row's tokens, its tiles over all KV heads, and the range of keys that it sees."""
     real = lanes < rows
@@ -60,22 +61,23 @@ def _read_rows(
     tokens -= tl.load(row_starts + lanes, mask=real, other=0)
     end = tl.load(context_tokens + lanes, mask=real, other=0)
     tiles = tl.cdiv(tokens * GROUP, BLOCK_QUERIES) * KV_HEADS
-    return tokens, tiles, window_start(end - tokens, window_tokens), end
+    return tokens, tiles, window_start(end - tokens, window_tokens, CHUNKED), end
 
 
 @triton.jit(do_not_specialize=["row_starts", "context_tokens", "rows", "window_tokens"])
 def _plan_kernel(
     item_ends, parts, first_parts, taken_items,
     row_starts, context_tokens, rows, window_tokens, programs, room_parts,
-    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_QUERIES: tl.constexpr,
+    KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_QUERIES: tl.constexpr, CHUNKED: tl.constexpr,
 ):  # fmt: skip
     all_keys = tl.full([], 0, tl.int64)
     all_tiles = tl.full([], 0, tl.int32)
     for first in range(0, rows, BLOCK_ROWS):
         lanes = first + tl.arange(0, BLOCK_ROWS)
         _, tiles, start, end = _read_rows(
-            lanes, row_starts, context_tokens, rows, window_tokens, KV_HEADS, GROUP, BLOCK_QUERIES
-        )
+            lanes, row_starts, context_tokens, rows, window_tokens,
+            KV_HEADS, GROUP, BLOCK_QUERIES, CHUNKED,
+        )  # fmt: skip
         all_keys += tl.sum(tiles.to(tl.int64) * (end - start), 0)
         all_tiles += tl.sum(tiles, 0)
     # Half of a program's fair share, so that smaller items are left to level the programs with.
@@ -90,8 +92,9 @@ def _plan_kernel(
     for first in range(0, rows, BLOCK_ROWS):
         lanes = first + tl.arange(0, BLOCK_ROWS)
         tokens, tiles, start, end = _read_rows(
-            lanes, row_starts, context_tokens, rows, window_tokens, KV_HEADS, GROUP, BLOCK_QUERIES
-        )
+            lanes, row_starts, context_tokens, rows, window_tokens,
+            KV_HEADS, GROUP, BLOCK_QUERIES, CHUNKED,
+        )  # fmt: skip
         last = tl.maximum(end - 1, 0)
         most_keys = tl.where(end - start > 4 * tokens, wave_share, half_share)
         first_part_split = split_of(tl.minimum(start + most_keys, last), window_tokens)

@@ -62,11 +62,14 @@ def split_start(split, window_tokens):
 
 
 @triton.jit
-def window_start(position, window_tokens):
+def window_start(position, window_tokens, CHUNKED: tl.constexpr):
     """The first key that the query at `position` sees."""
     start = position * 0
     if window_tokens is not None:
-        start = tl.maximum(position + 1 - window_tokens, 0)
+        if CHUNKED:
+            start = tl.maximum(position, 0) // window_tokens * window_tokens
+        else:
+            start = tl.maximum(position + 1 - window_tokens, 0)
     return start
 
 
