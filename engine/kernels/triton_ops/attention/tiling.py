@@ -24,8 +24,13 @@ def block_dim(head_dim: int) -> int:
 def decode_tiling(gpu: Architecture, dtype: torch.dtype, head_dim: int) -> AttentionTiling:
     """Most of its queries are padding, which costs less time than reading the keys does.
 
-    With fewer than 64, Hopper and Blackwell would use other instructions than a prompt's.
+    With fewer than 64, Hopper and Blackwell would use other instructions than a prompt's. Heads
+    of more than 256 leave room for only 16, in a prompt too.
     """
+    if head_dim > 256:
+        if dtype == torch.float32:
+            return AttentionTiling(16, 16, 8, 5 if _has_room(gpu) else 1)
+        return AttentionTiling(16, 32 if _has_room(gpu) else 16, 8, 5)
     if dtype == torch.float32:
         return AttentionTiling(32, 16, 8, 5)
     keys = 64 if _has_room(gpu) else 32
