@@ -23,22 +23,21 @@ def seeded():
     torch.manual_seed(0)
 
 
-def random_expert(hidden_size, inner_size, dtype, biased):
-    gate_up = (torch.randn(2 * inner_size, hidden_size) / hidden_size**0.5).to(dtype)
+def random_expert(hidden_size, inner_size, dtype, activation):
+    rows = inner_size if activation == "relu2" else 2 * inner_size
+    gate_up = (torch.randn(rows, hidden_size) / hidden_size**0.5).to(dtype)
     down = (torch.randn(hidden_size, inner_size) / inner_size**0.5).to(dtype)
-    biases = (torch.randn(2 * inner_size), torch.randn(hidden_size)) if biased else ()
+    biases = (torch.randn(rows), torch.randn(hidden_size)) if activation == CLAMPED else ()
     return Expert(gate_up, down, *biases)
 
 
-def assert_mixes_alike(device, dtype, x, inner_size, clamped, chosen):
+def assert_mixes_alike(device, dtype, x, inner_size, activation, chosen):
     x, shares = x.to(dtype), torch.rand(chosen.shape)
-    experts = [random_expert(x.shape[1], inner_size, dtype, bool(clamped)) for _ in range(EXPERTS)]
+    experts = [random_expert(x.shape[1], inner_size, dtype, activation) for _ in range(EXPERTS)]
     looped, kernels = LoopedExperts(PlainKernels()), TritonKernels(dtype).experts
-    expected = looped.mix(
-        x.float(), looped.pack(experts, EXPERTS, clamped or "silu"), chosen, shares
-    )
+    expected = looped.mix(x.float(), looped.pack(experts, EXPERTS, activation), chosen, shares)
     moved = (Expert(*(t if t is None else t.to(device) for t in expert)) for expert in experts)
-    bank = kernels.pack(moved, EXPERTS, clamped or "silu")
+    bank = kernels.pack(moved, EXPERTS, activation)
     actual = kernels.mix(x.to(device), bank, chosen.to(device), shares.to(device))
     assert actual.dtype == dtype
     tolerance = TOLERANCES[dtype]
@@ -49,15 +48,15 @@ def random_choices(tokens, experts_per_token):
     return torch.rand(tokens, EXPERTS).topk(experts_per_token).indices
 
 
-@pytest.mark.parametrize("clamped", [None, CLAMPED], ids=["silu", "clamped"])
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "relu2", CLAMPED], ids=str)
 @pytest.mark.parametrize(
     ("dtype", "hidden_size", "inner_size"),
     [(torch.float32, 19, 13), (torch.float16, 72, 90), (torch.bfloat16, 256, 128)],
     ids=str,
 )
-def test_experts_of_each_type_and_size(device, dtype, hidden_size, inner_size, clamped):
+def test_experts_of_each_type_and_size(device, dtype, hidden_size, inner_size, activation):
     x = torch.randn(9, hidden_size)
-    assert_mixes_alike(device, dtype, x, inner_size, clamped, random_choices(9, 2))
+    assert_mixes_alike(device, dtype, x, inner_size, activation, random_choices(9, 2))
 
 
 @pytest.mark.parametrize(
@@ -75,7 +74,7 @@ def test_a_token_of_nans_spoils_no_other(device):
     """The rows that pad a graph's batch may hold anything."""
     x = torch.randn(4, 24)
     x[[1, 3]] = torch.nan
-    assert_mixes_alike(device, torch.float16, x, 24, None, random_choices(4, 3))
+    assert_mixes_alike(device, torch.float16, x, 24, "silu", random_choices(4, 3))
 
 
 def dummy_layer(config, device, kernels, expert_kernels):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from engine.kernels.experts import ClampedGlu, Expert, ExpertActivation
 from engine.kernels.triton_ops.architecture import Architecture
-from engine.kernels.triton_ops.tokenwise import add_parts
+from engine.kernels.triton_ops.tokenwise import activate, add_parts
 
 _SCAN_PICKS = 512
 
@@ -109,6 +109,7 @@ class TritonExperts:
             stacked.gate_up_bias,
             order,
             spans,
+            ACTIVATION="clamped" if clamped else activation,
             GAIN=clamped.gain if clamped else None,
             LIMIT=clamped.limit if clamped else None,
             EXPERTS_PER_TOKEN=experts_per_token,
@@ -215,6 +216,19 @@ def _load_inputs(rows, first, SIZE: tl.constexpr, BLOCK_INPUTS: tl.constexpr):
 
 
 @triton.jit
+def _activate_expert(gate, up, ACTIVATION: tl.constexpr, GAIN: tl.constexpr, LIMIT: tl.constexpr):
+    if ACTIVATION == "relu2":
+        positive = tl.where(up < 0, 0.0, up)  # which keeps a NaN, as torch does
+        inner = positive * positive
+    elif ACTIVATION == "clamped":
+        gate = tl.minimum(gate, LIMIT)
+        inner = gate * tl.sigmoid(gate * GAIN) * (tl.clamp(up, -LIMIT, LIMIT) + 1)
+    else:
+        inner = activate(gate, ACTIVATION) * up
+    return inner
+
+
+@triton.jit
 def _expert_gate_up_kernel(
     out,
     x,
@@ -222,6 +236,7 @@ def _expert_gate_up_kernel(
     biases,
     order,
     spans,
+    ACTIVATION: tl.constexpr,
     GAIN: tl.constexpr,
     LIMIT: tl.constexpr,
     EXPERTS_PER_TOKEN: tl.constexpr,
@@ -244,25 +259,23 @@ def _expert_gate_up_kernel(
     outputs = block * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     # Lanes past an edge repeat the last row, so that only the store has to mask them.
     tokens = tl.load(order + tl.minimum(places, end - 1)) // EXPERTS_PER_TOKEN
-    gate_rows = expert * (2 * INNER) + tl.minimum(outputs, INNER - 1)
-    up_rows = gate_rows + INNER
+    GATED: tl.constexpr = ACTIVATION != "relu2"
+    gate_rows = expert * ((1 + GATED) * INNER) + tl.minimum(outputs, INNER - 1)
+    up_rows = gate_rows + GATED * INNER
 
     gate = tl.zeros([BLOCK_PICKS, BLOCK_OUTPUTS], tl.float32)
     up = tl.zeros([BLOCK_PICKS, BLOCK_OUTPUTS], tl.float32)
     for first in range(0, HIDDEN, BLOCK_INPUTS):
         inputs = _load_inputs(x + tokens.to(tl.int64) * HIDDEN, first, HIDDEN, BLOCK_INPUTS)
-        gate_weights = _load_inputs(weights + gate_rows * HIDDEN, first, HIDDEN, BLOCK_INPUTS)
         up_weights = _load_inputs(weights + up_rows * HIDDEN, first, HIDDEN, BLOCK_INPUTS)
-        gate = tl.dot(inputs, tl.trans(gate_weights), gate, input_precision="ieee")
+        if GATED:
+            gate_weights = _load_inputs(weights + gate_rows * HIDDEN, first, HIDDEN, BLOCK_INPUTS)
+            gate = tl.dot(inputs, tl.trans(gate_weights), gate, input_precision="ieee")
         up = tl.dot(inputs, tl.trans(up_weights), up, input_precision="ieee")
     if biases is not None:
         gate += tl.load(biases + gate_rows)[None, :]
         up += tl.load(biases + up_rows)[None, :]
-    if LIMIT is None:
-        gated = gate * tl.sigmoid(gate) * up
-    else:
-        gate = tl.minimum(gate, LIMIT)
-        gated = gate * tl.sigmoid(gate * GAIN) * (tl.clamp(up, -LIMIT, LIMIT) + 1)
+    gated = _activate_expert(gate, up, ACTIVATION, GAIN, LIMIT)
     tl.store(
         out + places.to(tl.int64)[:, None] * INNER + outputs[None, :],
         gated.to(out.dtype.element_ty),
