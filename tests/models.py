@@ -68,6 +68,50 @@ _QWEN3_NEXT = {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 8,
 }
+_QWEN3_5 = _QWEN3_NEXT | {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}}
+_GEMMA4 = {
+    "sliding_window": TINY_WINDOW_TOKENS,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 3.0,
+    "tie_word_embeddings": False,
+    "bos_token_id": 1,
+    "eos_token_id": TINY_END_TOKEN,
+}
+# What the small sizes have, and then what the large ones have.
+_GEMMA4_SHARING = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": TINY_VOCAB,
+}
+_GEMMA4_EXPERTS = {
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 4,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 40,
+}
+_NEMOTRON_H = {
+    "num_hidden_layers": 4,
+    "hybrid_override_pattern": "M-*E",
+    "head_dim": 16,
+    "mamba_num_heads": 4,
+    "mamba_head_dim": 24,
+    "ssm_state_size": 8,
+    "n_groups": 2,
+    "chunk_size": 16,
+    "n_routed_experts": 6,
+    "n_group": 3,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "moe_intermediate_size": 40,
+    "moe_shared_expert_intermediate_size": 24,
+    "moe_latent_size": 32,
+}
 FAMILIES = {
     "llama3": ("llama", {"rope_parameters": _LLAMA3_ROPE}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 10}),
@@ -79,6 +123,9 @@ FAMILIES = {
     "gpt-oss": ("gpt_oss", _GPT_OSS),
     "qwen3-moe": ("qwen3_moe", _QWEN_EXPERTS | {"mlp_only_layers": [0]}),
     "qwen3-next": ("qwen3_next", _QWEN_EXPERTS | _QWEN3_NEXT),
+    "qwen3.5": ("qwen3_5_text", _QWEN3_5),
+    "gemma4": ("gemma4_text", _GEMMA4 | _GEMMA4_SHARING | _GEMMA4_EXPERTS),
+    "nemotron-h": ("nemotron_h", _NEMOTRON_H),
 }
 
 
@@ -113,6 +160,9 @@ def save_tiny_model(folder, family, seed=0, **overrides):
                 parameter.uniform_(-6, -2)
             elif parameter.ndim == 1 or name.endswith("bias"):
                 parameter += 0.2 * torch.randn_like(parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("layer_scalar", "e_score_correction_bias")):
+                buffer += 0.2 * torch.randn_like(buffer)
     model.save_pretrained(folder, max_shard_size="100KB")
     _byte_tokenizer().save_pretrained(folder)
     return folder

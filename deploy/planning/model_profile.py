@@ -47,10 +47,9 @@ def profile_of(config: ModelConfig, settings: Settings) -> Profile:
         raise StartupError("the speeds that are assumed are those of 16 bits, not of float32")
     token_bytes = layout.of(Shard(0, ranks)).page_bytes
     weight_bytes = config.weight_bytes(settings.dtype, ranks)
-    active_weights = weight_bytes / DTYPE_BYTES[settings.dtype]
-    if experts := arch.experts:
-        idle = (experts.experts - experts.experts_per_token) * len(arch.expert_layers)
-        active_weights -= idle * 3 * experts.inner_size * config.hidden_size / ranks
+    floats_bytes = replace(config, quantization=None).weight_bytes(settings.dtype, ranks)
+    idle_weights = (config.layer_weights - config.active_weights) / ranks
+    active_weights = floats_bytes / DTYPE_BYTES[settings.dtype] - idle_weights
     pair_flop = 4 * config.layers * config.heads * config.head_dim / ranks
     room_bytes = settings.gpu_memory_utilization * _MEMORY_BYTES - weight_bytes
     pool_tokens = max(0, int(room_bytes / token_bytes))

@@ -16,6 +16,8 @@ RowsFields: TypeAlias = tuple[int, int, int, int, int]
 # (group, key_dim, value_dim, conv_tokens), heads, conv, decay_rate, step_bias, norm, norm_eps
 DeltaFields: TypeAlias = tuple[tuple[int, int, int, int], int, int, int, int, int, float]
 # memory, pages, layers, layer
+# MambaWeights, likewise.
+MambaFields = tuple[tuple[int, int, int, int], int, int, int, int, int, int, int, float]
 StatePoolFields: TypeAlias = tuple[int, int, int, int]
 
 
@@ -100,6 +102,19 @@ class Compiled(Protocol):
         self,
         team: Team,
         weights: DeltaFields,
+        pool: StatePoolFields,
+        projected: int,
+        out: int,
+        row_starts: int,
+        state_pages: int,
+        rows: int,
+        /,
+    ) -> None: ...
+
+    def mix_mamba(
+        self,
+        team: Team,
+        weights: MambaFields,
         pool: StatePoolFields,
         projected: int,
         out: int,

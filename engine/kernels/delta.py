@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.batch import Batch
+from engine.kernels.recurrent import convolve, state_pages_of
 
 # Added to the squared length of a query or key. The architecture fixes it, and no config has it.
 UNIT_EPS = 1e-6
@@ -85,30 +86,12 @@ class DeltaKernels(Protocol):
         """
 
 
-def state_pages_of(batch: Batch, weights: DeltaWeights, pool: Tensor, layer: int) -> Tensor:
-    """Raises unless the batch has states, and the pool is laid out for these weights."""
-    heads, floats = len(weights.conv), weights.head.floats
-    if not (
-        pool.dtype == torch.float32
-        and pool.is_contiguous()
-        and pool.shape[1::2] == (heads, floats)
-        and 0 <= layer < pool.shape[2]
-    ):
-        raise ValueError(
-            f"expected a contiguous float32 pool with {heads} heads of {floats} floats and a layer "
-            f"{layer}, but got {pool.dtype} with shape {tuple(pool.shape)}"
-        )
-    if batch.state_pages is None:
-        raise ValueError("a recurrent layer needs state_pages in every row")
-    return batch.state_pages
-
-
 class PlainDelta:
     def mix(
         self, projected: Tensor, weights: DeltaWeights, batch: Batch, pool: Tensor, layer: int
     ) -> Tensor:
         head, heads = weights.head, len(weights.conv)
-        sources, targets = state_pages_of(batch, weights, pool, layer).long().unbind(1)
+        sources, targets = state_pages_of(batch, heads, head.floats, pool, layer).long().unbind(1)
         starts, lengths = batch.row_starts[:-1], batch.row_starts.diff()
         parts = projected.tensor_split([-2 * heads * head.group], 1)
         qkvz, ba = (part.unflatten(1, (heads, -1)) for part in parts)
@@ -132,7 +115,7 @@ def _advance(states: Tensor, inputs: Tensor, ba: Tensor, weights: DeltaWeights) 
     head = weights.head
     matrices = states[..., : head.matrix_floats].unflatten(-1, (head.group, head.key_dim, -1))
     history = states[..., head.matrix_floats :].unflatten(-1, (-1, head.channels))
-    convolved = _convolve(history, inputs.transpose(1, 2), weights.conv)
+    convolved = functional.silu(convolve(history, inputs.transpose(1, 2), weights.conv))
     queries, keys, values = convolved.split([head.key_dim, head.key_dim, head.value_channels], -1)
     b, a = ba.chunk(2, -1)
     log_decays = -weights.decay_rate * functional.softplus(a + weights.step_bias)
@@ -147,17 +130,6 @@ def _advance(states: Tensor, inputs: Tensor, ba: Tensor, weights: DeltaWeights) 
     fold = _fold_token if inputs.shape[1] == 1 else _fold_block
     blocks = zip(*(operand.split(_BLOCK_TOKENS, -2) for operand in operands), strict=True)
     return torch.cat([fold(matrices, *block) for block in blocks], -2).movedim(-2, 1)
-
-
-def _convolve(history: Tensor, inputs: Tensor, conv: Tensor) -> Tensor:
-    """Both are [rows, heads, tokens, channels]. Leaves the last inputs in `history`."""
-    tokens = inputs.shape[2]
-    extended = torch.cat([history, inputs], 2)
-    history.copy_(extended[:, :, tokens:])
-    total = inputs.new_zeros(inputs.shape)
-    for tap, weight in enumerate(conv.split(1, 1)):
-        total.addcmul_(extended[:, :, tap : tap + tokens], weight)
-    return functional.silu(total, inplace=True)
 
 
 def _unit(x: Tensor) -> Tensor:

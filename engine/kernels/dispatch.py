@@ -31,6 +31,7 @@ class KernelDispatcher:
             "expert_routing": Versions(triton.experts.route, torch_ops.route),
             "experts": Versions(triton.experts.mix, torch_ops.mix_experts),
             "delta_rule": Versions(triton.delta.mix, torch_ops.mix_delta),
+            "mamba": Versions(triton.mamba.mix, torch_ops.mix_mamba),
             "rank_sum": Versions(tokenwise.add_parts, torch_ops.add_parts),
         }
         # Only engine/self_check changes it.
@@ -56,5 +57,6 @@ class KernelDispatcher:
             attend=kernel("attention"),
             experts=experts,
             delta=SimpleNamespace(mix=kernel("delta_rule")),
+            mamba=SimpleNamespace(mix=kernel("mamba")),
         )
         return cast(Kernels[Any], kernels)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.batch import Batch
 from engine.kernels.delta import DeltaKernels
+from engine.kernels.mamba import MambaKernels
 from engine.kernels.weight import Weight
 
 if TYPE_CHECKING:
@@ -62,6 +63,9 @@ class Kernels(Protocol[Matrix]):
 
     @property
     def delta(self) -> DeltaKernels: ...
+
+    @property
+    def mamba(self) -> MambaKernels: ...
 
     def pack(self, weight: Weight, bias: Tensor | None) -> Matrix:
         """Takes [out, in] in float32, bfloat16 or float16, or quantised, and keeps it so."""

@@ -8,9 +8,11 @@ from torch import Tensor
 
 from engine.batch import Batch
 from engine.kernels.compiled import Compiled, MatrixFields, PoolFields, RowsFields, Team
-from engine.kernels.delta import DeltaWeights, state_pages_of
+from engine.kernels.delta import DeltaWeights
 from engine.kernels.experts import ClampedGlu, Expert, ExpertActivation, LoopedBank, LoopedExperts
 from engine.kernels.interface import Activation, DenseLayer, DenseStack, HeadNorm, Rotation
+from engine.kernels.mamba import MambaWeights
+from engine.kernels.recurrent import state_pages_of
 from engine.kernels.weight import QuantizedWeight, Weight
 from kvstore.memory.buffers import private_memory
 
@@ -91,8 +93,8 @@ class NativeDelta:
     def mix(
         self, projected: Tensor, weights: DeltaWeights, batch: Batch, pool: Tensor, layer: int
     ) -> Tensor:
-        state_pages = state_pages_of(batch, weights, pool, layer)
         head, heads, tokens = weights.head, len(weights.conv), batch.slots.numel()
+        state_pages = state_pages_of(batch, heads, head.floats, pool, layer)
         rows = len(batch.row_starts) - 1
         out = projected.new_empty(tokens, heads * head.value_channels)
         self._module.mix_delta(
@@ -116,6 +118,41 @@ class NativeDelta:
         return out
 
 
+class NativeMamba:
+    def __init__(self, module: Compiled, team: Team) -> None:
+        self._module = module
+        self._team = team
+
+    def mix(
+        self, projected: Tensor, weights: MambaWeights, batch: Batch, pool: Tensor, layer: int
+    ) -> Tensor:
+        group, groups, tokens = weights.group, len(weights.conv), batch.slots.numel()
+        state_pages = state_pages_of(batch, groups, group.floats, pool, layer)
+        rows = len(batch.row_starts) - 1
+        out = projected.new_empty(tokens, groups * group.value_channels)
+        self._module.mix_mamba(
+            self._team,
+            (
+                group,
+                groups,
+                _address(weights.conv, groups * group.conv_tokens * group.channels),
+                _address(weights.conv_bias, groups * group.channels),
+                _address(weights.decay_rate, groups * group.heads),
+                _address(weights.step_bias, groups * group.heads),
+                _address(weights.skip, groups * group.heads),
+                _address(weights.norm, groups * group.value_channels),
+                weights.norm_eps,
+            ),
+            (pool.data_ptr(), len(pool), pool.shape[2], layer),
+            _address(projected, tokens * groups * group.projected_channels),
+            out.data_ptr(),
+            batch.row_starts.data_ptr(),
+            _address(state_pages, 2 * rows, torch.int32),
+            rows,
+        )
+        return out
+
+
 class NativeKernels:
     """A token's results depend on the tokens before it: not on its batch, chunk or `threads`."""
 
@@ -131,6 +168,10 @@ class NativeKernels:
     @property
     def delta(self) -> NativeDelta:
         return NativeDelta(self._module, self._team)
+
+    @property
+    def mamba(self) -> NativeMamba:
+        return NativeMamba(self._module, self._team)
 
     def pack(self, weight: Weight, bias: Tensor | None) -> NativeMatrix:
         return self._pack(weight, bias, gated=False)

@@ -11,6 +11,7 @@ from engine.batch import Batch
 from engine.kernels.delta import PlainDelta
 from engine.kernels.experts import LoopedExperts
 from engine.kernels.interface import Activation, DenseLayer, HeadNorm, Rotation
+from engine.kernels.mamba import PlainMamba
 from engine.kernels.weight import QuantizedWeight, Weight
 from wire.keys import pages_for
 
@@ -28,6 +29,10 @@ class PlainKernels:
     @property
     def delta(self) -> PlainDelta:
         return PlainDelta()
+
+    @property
+    def mamba(self) -> PlainMamba:
+        return PlainMamba()
 
     def pack(self, weight: Weight, bias: Tensor | None) -> PlainMatrix:
         if isinstance(weight, QuantizedWeight):

@@ -11,6 +11,7 @@ from engine.batch import Batch
 from engine.kernels.delta import DeltaWeights, PlainDelta
 from engine.kernels.experts import LoopedBank, LoopedExperts
 from engine.kernels.interface import HeadNorm, Rotation
+from engine.kernels.mamba import MambaWeights, PlainMamba
 from engine.kernels.plain import PlainKernels, PlainMatrix
 from engine.kernels.triton_ops.experts import TritonBank
 from wire.keys import pages_for
@@ -80,6 +81,12 @@ def mix_experts(x: Tensor, bank: TritonBank, chosen: Tensor, shares: Tensor) -> 
     gate_up, down, gate_up_bias, down_bias = bank.stacked
     pairs = zip(matrices(gate_up, gate_up_bias), matrices(down, down_bias), strict=True)
     return LoopedExperts(_PLAIN).mix(x, LoopedBank(list(pairs), bank.activation), chosen, shares)
+
+
+def mix_mamba(
+    projected: Tensor, weights: MambaWeights, batch: Batch, pool: Tensor, layer: int
+) -> Tensor:
+    return PlainMamba().mix(projected.float(), weights, batch, pool, layer).to(projected.dtype)
 
 
 def mix_delta(

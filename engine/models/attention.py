@@ -5,14 +5,15 @@ from typing import Generic, NamedTuple
 import torch
 from torch import Tensor
 
-from engine.batch import Batch
 from engine.kernels.interface import HeadNorm, Matrix, Rotation
 from engine.kernels.sigmoid import times_sigmoid
 from engine.kernels.weight import Weight, select_rows, stack_rows
 from engine.models.config import ModelConfig
+from engine.models.mixer import ForwardContext
 from engine.models.parallel import Split
 from engine.models.rope import paired_order
 from engine.models.weights import WeightLoader
+from kvstore.memory.page_ids import FULL
 
 
 class _Rows(NamedTuple):
@@ -24,24 +25,34 @@ class Attention(Generic[Matrix]):
     def __init__(
         self, config: ModelConfig, load: WeightLoader[Matrix], name: str, layer: int
     ) -> None:
-        arch, dim = config.arch, config.head_dim
-        order = paired_order(dim, arch.rotary_share)
+        arch, self._component = config.arch, config.layer_components[layer]
+        _, dim = config.kv_shape(self._component)
         self._kernels = load.kernels
         self._pool_layer = config.pool_layer(layer)
         self._window_tokens = arch.window_tokens if layer in arch.window_layers else None
+        self._shares_kv = layer in arch.kv_sharing_layers
+        if self._shares_kv:
+            # Published checkpoints hold them all the same.
+            for unused in ("k_proj", "v_proj", "k_norm"):
+                load.checkpoint.skip(f"{name}.{unused}.")
 
-        self.qkv, self._gate = _projections(config, load, name)
+        self.qkv, self._gate = _projections(config, load, name, layer)
         attended = Split.by_heads(config.heads, dim, load.shard)
         self.output = load.row_parallel(
             f"{name}.o_proj", config.hidden_size, attended, arch.output_bias
         )
         self.head_norm = None
         if arch.head_norm:
-            query_weight, key_weight = (
-                load.norm(f"{name}.{norm}", dim, arch.norm_offset)[order]
-                for norm in ("q_norm", "k_norm")
-            )
-            self.head_norm = HeadNorm(query_weight * arch.query_scale, key_weight, config.norm_eps)
+            order = paired_order(dim, arch.rotary_share)
+            query_weight = key_weight = load.norm(f"{name}.q_norm", dim, arch.norm_offset)[order]
+            if not self._shares_kv:
+                key_weight = load.norm(f"{name}.k_norm", dim, arch.norm_offset)[order]
+            query_scale = dim**0.5 if arch.unscaled_scores else arch.query_scale
+            self.head_norm = HeadNorm(query_weight * query_scale, key_weight, config.norm_eps)
+        self._eps = config.norm_eps
+        self._value_norm = None
+        if arch.value_norm:
+            self._value_norm = torch.ones(dim, device=load.checkpoint.device)
         self._sinks = None
         if arch.sinks:
             heads = Split.by_heads(config.heads, 1, load.shard)
@@ -49,24 +60,41 @@ class Attention(Generic[Matrix]):
                 f"{name}.sinks", (heads.size,), (heads.held,)
             ).float()
 
-    def forward(
-        self, x: Tensor, residual: Tensor | None, rotation: Rotation, batch: Batch, pool: Tensor
-    ) -> Tensor:
-        kernels, layer = self._kernels, self._pool_layer
-        qkv = kernels.linear(x, self.qkv)
-        queries = kernels.rotate_and_store(qkv, rotation, self.head_norm, batch, pool, layer)
+    def forward(self, x: Tensor, residual: Tensor | None, context: ForwardContext) -> Tensor:
+        kernels, layer, component = self._kernels, self._pool_layer, self._component
+        batch, pool = context.batches[component], context.pools[component]
+        qkv, rotation = kernels.linear(x, self.qkv), context.rotations[component]
+        if self._shares_kv:
+            queries = self._rotate_alone(qkv, rotation)
+        else:
+            if self._value_norm is not None:
+                values = qkv[:, -pool.shape[1] * len(self._value_norm) :]
+                by_head = values.contiguous().view(-1, len(self._value_norm))
+                values[:] = kernels.rms_norm(by_head, self._value_norm, self._eps).view_as(values)
+            queries = kernels.rotate_and_store(qkv, rotation, self.head_norm, batch, pool, layer)
         attended = kernels.attend(queries, batch, pool, layer, self._window_tokens, self._sinks)
         if self._gate is not None:
             attended = times_sigmoid(attended, kernels.linear(x, self._gate))
         return self.output.forward(attended, residual)
 
+    def _rotate_alone(self, queries: Tensor, rotation: Rotation) -> Tensor:
+        """What `rotate_and_store` does to queries, for a layer that stores nothing."""
+        assert self.head_norm
+        weight = self.head_norm.query_weight
+        normed = self._kernels.rms_norm(queries.view(-1, len(weight)), weight, self._eps)
+        low, high = normed.view(len(queries), -1, len(weight)).chunk(2, dim=2)
+        cos, sin = rotation.cos[:, None], rotation.sin[:, None]
+        turned = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
+        return turned.flatten(1).to(queries.dtype)
+
 
 def _projections(
-    config: ModelConfig, load: WeightLoader[Matrix], name: str
+    config: ModelConfig, load: WeightLoader[Matrix], name: str, layer: int
 ) -> tuple[Matrix, Matrix | None]:
     """This rank's matrix for queries, keys and values; and that for the gate, if any."""
-    arch, dim = config.arch, config.head_dim
-    turned = torch.tensor(paired_order(dim, arch.rotary_share))
+    arch, component = config.arch, config.layer_components[layer]
+    kv_heads, dim = config.kv_shape(component)
+    turned, in_order = torch.tensor(paired_order(dim, arch.rotary_share)), torch.arange(dim)
 
     def read(projection: str, heads: int, head_rows: int, *parts: Tensor) -> list[_Rows]:
         """Each of `parts` lists the rows to take from every head."""
@@ -85,6 +113,10 @@ def _projections(
     # A head's gate follows its query.
     query_rows = dim * (1 + arch.output_gate)
     queries, gate = read("q_proj", config.heads, query_rows, turned, torch.arange(dim, query_rows))
-    keys = read("k_proj", config.kv_heads, dim, turned)
-    values = read("v_proj", config.kv_heads, dim, torch.arange(dim))
-    return pack(queries, *keys, *values), pack(gate) if arch.output_gate else None
+    if layer in arch.kv_sharing_layers:
+        kv = []
+    elif arch.keys_as_values and component == FULL:
+        kv = read("k_proj", kv_heads, dim, turned, in_order)
+    else:
+        kv = read("k_proj", kv_heads, dim, turned) + read("v_proj", kv_heads, dim, in_order)
+    return pack(queries, *kv), pack(gate) if arch.output_gate else None

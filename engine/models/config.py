@@ -3,11 +3,11 @@
 import dataclasses
 import json
 import math
+from bisect import bisect_right
 from dataclasses import dataclass
 from typing import Any
 
 from engine.models.architecture import ArchitectureOptions
-from engine.models.experts_config import ExpertsConfig
 from engine.models.rope import Rope
 from engine.quantization.config import QuantizationConfig
 from kvstore.memory.layout import DTYPE_BYTES, FP8, Layout, PageLayout, Shard
@@ -15,9 +15,8 @@ from kvstore.memory.page_ids import FULL, STATE, WINDOW
 from wire.keys import pages_for
 from wire.settings import Settings
 
-# Version 1 of the stored format has these in every model's identity.
-_ALWAYS_NAMED_OPTIONS = ("qkv_bias", "output_bias", "mlp_bias", "head_norm")
-_ALWAYS_NAMED_EXPERTS_FIELDS = 6
+# Version 1 of the stored format has these in every identity, even at their defaults.
+_ALWAYS_NAMED = ("qkv_bias", "output_bias", "mlp_bias", "head_norm", "clamped", "shared_inner_size")
 
 
 @dataclass(frozen=True)
@@ -43,55 +42,78 @@ class ModelConfig:
 
     def identity(self) -> str:
         """Stored pages depend on it, so an option at its default is left out."""
-        fields, defaults = dataclasses.asdict(self), dataclasses.asdict(ArchitectureOptions())
-        for name, value in fields.pop("arch").items():
-            if name in _ALWAYS_NAMED_OPTIONS or value != defaults[name]:
-                fields[name] = value
-        if experts := fields.get("experts"):
-            for field in dataclasses.fields(ExpertsConfig)[_ALWAYS_NAMED_EXPERTS_FIELDS:]:
-                if experts[field.name] == field.default:
-                    del experts[field.name]
+        fields = _named_fields(self)
+        fields |= fields.pop("arch")
         # The computed RoPE values may differ in their last bit from one CPU to another.
-        del fields["ropes"], fields["source"], fields["quantization"]
+        for name in ("ropes", "source", "quantization"):
+            fields.pop(name, None)
         if quantization := self.quantization and self.quantization.identity():
             fields["quantization"] = quantization
         return json.dumps(fields | {"rope_frequencies": [], "rope_scale": 1.0}, sort_keys=True)
 
+    def layer_name(self, layer: int) -> str:
+        return f"{self.arch.tensor_prefix}model.layers.{layer}"
+
+    def mixer_name(self, layer: int) -> str:
+        kind = "linear_attn" if layer in self.arch.state_layers else "self_attn"
+        return f"{self.layer_name(layer)}.{'mixer' if self.arch.single_blocks else kind}"
+
+    def mlp_name(self, layer: int) -> str:
+        return f"{self.layer_name(layer)}.{'mixer' if self.arch.single_blocks else 'mlp'}"
+
+    def mlp_size(self, layer: int) -> int:
+        return self.intermediate_size * (2 if layer in self.arch.double_mlp_layers else 1)
+
     @property
-    def layer_components(self) -> list[str]:
-        """The component of the cache that each layer uses."""
+    def layer_components(self) -> dict[int, str]:
+        """By layer that has a mixer: the component of the cache that it reads."""
         others = dict.fromkeys(self.arch.window_layers, WINDOW)
         others |= dict.fromkeys(self.arch.state_layers, STATE)
-        return [others.get(layer, FULL) for layer in range(self.layers)]
+        mixing = (layer for layer in range(self.layers) if layer not in self.arch.mlp_layers)
+        return {layer: others.get(layer, FULL) for layer in mixing}
+
+    def cached_layers(self, component: str) -> list[int]:
+        """Those that write a component's pool, in its order."""
+        layers = (layer for layer, each in self.layer_components.items() if each == component)
+        return [layer for layer in layers if layer not in self.arch.kv_sharing_layers]
 
     def pool_layer(self, layer: int) -> int:
-        """A layer's index among those that share its component."""
-        components = self.layer_components
-        return components[:layer].count(components[layer])
+        """Where in its component's pool a layer's KV or state is."""
+        return bisect_right(self.cached_layers(self.layer_components[layer]), layer) - 1
+
+    def kv_shape(self, component: str) -> tuple[int, int]:
+        """The KV heads and the head size of `full` or `window`."""
+        own = self.arch.window_heads if component == WINDOW else None
+        return own or (self.kv_heads, self.head_dim)
 
     @property
     def layer_weights(self) -> int:
         """In the matrices of all layers, beside which norms and biases are nothing."""
-        return self._layer_weights(ranks=1)
+        return sum(self._module_weights(ranks=1).values())
+
+    @property
+    def active_weights(self) -> int:
+        """Those of `layer_weights` that one token is multiplied by."""
+        if not (experts := self.arch.experts):
+            return self.layer_weights
+        unchosen = len(self.arch.expert_layers) * (experts.experts - experts.experts_per_token)
+        return self.layer_weights - unchosen * experts.expert_weights(self.hidden_size)
 
     @property
     def attention_share(self) -> float:
         """The arithmetic of attending to one earlier token, over that of a token's matrices."""
-        weights, experts = self.layer_weights, self.arch.experts
-        if experts:
-            unchosen = experts.experts - experts.experts_per_token
-            expert_weights = 3 * experts.inner_size * self.hidden_size
-            weights -= len(self.arch.expert_layers) * unchosen * expert_weights
-        return 2 * self.layer_components.count(FULL) * self.heads * self.head_dim / weights
+        layers = list(self.layer_components.values()).count(FULL)
+        return 2 * layers * self.heads * self.head_dim / self.active_weights
 
     def tp_sizes(self) -> list[int]:
         """The numbers of ranks at which each gets equally many query heads, and their KV heads."""
+        kv_heads = [self.kv_shape(component)[0] for component in (FULL, WINDOW)]
         return [
             ranks
             for ranks in range(1, self.heads + 1)
             if self.heads % ranks == 0
-            and (self.kv_heads % ranks == 0 or ranks % self.kv_heads == 0)
-            and (self.arch.delta_net is None or self.arch.delta_net.fits(ranks))
+            and all(heads % ranks == 0 or ranks % heads == 0 for heads in kv_heads)
+            and (self.arch.recurrent is None or self.arch.recurrent.fits(ranks))
         ]
 
     def dtype(self, settings: Settings) -> str:
@@ -100,14 +122,20 @@ class ModelConfig:
 
     def weight_bytes(self, dtype: str, ranks: int = 1) -> int:
         """On the rank that holds the most."""
-        table = math.ceil(self.vocab_size / ranks) * self.hidden_size
-        embeddings = table * (1 if self.tied_embeddings else 2)
-        return (self._layer_weights(ranks) + embeddings) * DTYPE_BYTES[dtype]
+        vocabulary, arch = math.ceil(self.vocab_size / ranks), self.arch
+        embeddings = vocabulary * (self.hidden_size + self.layers * arch.layer_input_size)
+        weights = self._module_weights(ranks)
+        if not self.tied_embeddings:
+            weights[f"{arch.tensor_prefix}lm_head"] = vocabulary * self.hidden_size
+        return embeddings * DTYPE_BYTES[dtype] + sum(
+            math.ceil(count * self._bytes_per_weight(module, dtype))
+            for module, count in weights.items()
+        )
 
     def page_layout(self, settings: Settings) -> PageLayout:
         """That of `full`, which has no layers, and so no bytes, if every layer has a window."""
         dtype = FP8 if settings.kv_cache_dtype == "fp8" else self.dtype(settings)
-        layers = self.layer_components.count(FULL)
+        layers = len(self.cached_layers(FULL))
         return PageLayout(self.kv_heads, layers, settings.page_size, self.head_dim, dtype)
 
     def layouts(self, settings: Settings) -> dict[str, Layout]:
@@ -115,9 +143,10 @@ class ModelConfig:
         arch, full = self.arch, self.page_layout(settings)
         layouts: dict[str, Layout] = {FULL: full}
         if arch.window_layers:
-            layouts[WINDOW] = dataclasses.replace(full, layers=len(arch.window_layers))
-        if arch.delta_net:
-            layouts[STATE] = arch.delta_net.state_layout(len(arch.state_layers))
+            (kv_heads, head_dim), layers = self.kv_shape(WINDOW), len(self.cached_layers(WINDOW))
+            layouts[WINDOW] = PageLayout(kv_heads, layers, full.page_size, head_dim, full.dtype)
+        if arch.recurrent:
+            layouts[STATE] = arch.recurrent.state_layout(len(arch.state_layers))
         return layouts
 
     def reach_pages(self, page_size: int) -> dict[str, int]:
@@ -129,15 +158,49 @@ class ModelConfig:
             reach[STATE] = 1
         return reach
 
-    def _layer_weights(self, ranks: int) -> int:
-        arch, hidden = self.arch, self.hidden_size
-        heads, kv_heads = self.heads // ranks, len(Shard(0, ranks).kv_heads(self.kv_heads))
-        attention = ((2 + arch.output_gate) * heads + 2 * kv_heads) * self.head_dim * hidden
-        mlp = 3 * math.ceil(self.intermediate_size / ranks) * hidden
-        recurrent, sparse = len(arch.state_layers), len(arch.expert_layers)
-        weights = (self.layers - recurrent) * attention + (self.layers - sparse) * mlp
-        if arch.delta_net:
-            weights += recurrent * arch.delta_net.layer_weights(hidden, ranks)
-        if arch.experts:
-            weights += sparse * arch.experts.layer_weights(hidden, ranks)
+    def _bytes_per_weight(self, module: str, dtype: str) -> float:
+        if self.quantization is None:
+            return DTYPE_BYTES[dtype]
+        return self.quantization.bytes_per_weight(module, dtype)
+
+    def _module_weights(self, ranks: int) -> dict[str, int]:
+        """In all layers, by module. Matrices that are always quantised alike count under one."""
+        arch, hidden, components = self.arch, self.hidden_size, self.layer_components
+        weights: dict[str, int] = {}
+
+        def add(holder: str, modules: dict[str, int]) -> None:
+            weights.update({f"{holder}.{module}": count for module, count in modules.items()})
+
+        for layer in range(self.layers):
+            name, mlp = self.layer_name(layer), self.mlp_name(layer)
+            if arch.recurrent and layer in arch.state_layers:
+                add(self.mixer_name(layer), arch.recurrent.module_weights(hidden, ranks))
+            elif layer in components:
+                add(self.mixer_name(layer), self._attention_weights(layer, ranks))
+            is_sparse = layer in arch.expert_layers
+            if arch.experts and is_sparse:
+                add(name if arch.output_norms else mlp, arch.experts.module_weights(hidden, ranks))
+            has_mlp = layer in arch.mlp_layers or not arch.single_blocks
+            if has_mlp and (arch.output_norms or not is_sparse):
+                rows = (2 if arch.single_blocks else 3) * math.ceil(self.mlp_size(layer) / ranks)
+                add(mlp, {"down_proj": rows * hidden})
+            if arch.layer_input_size:
+                add(name, {"per_layer_projection": 3 * arch.layer_input_size * hidden})
         return weights
+
+    def _attention_weights(self, layer: int, ranks: int) -> dict[str, int]:
+        kv_heads, head_dim = self.kv_shape(self.layer_components[layer])
+        heads, head_weights = self.heads // ranks, head_dim * self.hidden_size
+        projected = heads * (1 + self.arch.output_gate)
+        if layer not in self.arch.kv_sharing_layers:
+            projected += 2 * len(Shard(0, ranks).kv_heads(kv_heads))
+        return {"q_proj": projected * head_weights, "o_proj": heads * head_weights}
+
+
+def _named_fields(config: Any) -> dict[str, Any]:
+    fields = {}
+    for field in dataclasses.fields(config):
+        value = getattr(config, field.name)
+        if value != field.default or field.name in _ALWAYS_NAMED:
+            fields[field.name] = _named_fields(value) if dataclasses.is_dataclass(value) else value
+    return fields

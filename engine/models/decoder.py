@@ -1,6 +1,6 @@
 """The network of every family: shared layers, put together as its ArchitectureOptions say."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Generic
 
 import torch
@@ -9,7 +9,12 @@ from torch import Tensor
 from engine.batch import Batch
 from engine.kernels.interface import Matrix
 from engine.models.config import ModelConfig
-from engine.models.layers import Layer, Norm, NormedOutputsLayer
+from engine.models.layer_inputs import LayerInputs
+from engine.models.layers.base import Layer, Norm
+from engine.models.layers.pre_norm import PreNormLayer
+from engine.models.layers.sandwich_norm import SandwichNormLayer
+from engine.models.layers.single_block import single_block_layer
+from engine.models.mixer import ForwardContext
 from engine.models.rope import Rotary
 from engine.models.weights import WeightLoader
 from kvstore.memory.page_ids import FULL, WINDOW
@@ -20,10 +25,11 @@ class Decoder(Generic[Matrix]):
         arch, table_shape = config.arch, (config.vocab_size, config.hidden_size)
         name, head_name = f"{arch.tensor_prefix}model", f"{arch.tensor_prefix}lm_head"
         self._rotaries = {
-            component: Rotary(rope, config.head_dim, load.checkpoint.device)
+            component: Rotary(rope, config.kv_shape(component)[1], load.checkpoint.device)
             for component, rope in config.ropes.items()
         }
-        table_name = f"{name}.embed_tokens"
+        table, norm = ("embeddings", "norm_f") if arch.single_blocks else ("embed_tokens", "norm")
+        table_name = f"{name}.{table}"
         # Of two tied tensors, safetensors and accelerate may keep either.
         only_head = config.tied_embeddings and f"{table_name}.weight" not in load.checkpoint
         if only_head and f"{head_name}.weight" in load.checkpoint:
@@ -31,13 +37,19 @@ class Decoder(Generic[Matrix]):
         self._embedding = load.token_table(table_name, *table_shape)
         # Rounded to the weights' type, as it was in training.
         self._embedding_scale = torch.tensor(arch.embedding_scale, dtype=load.dtype).item()
-        build = NormedOutputsLayer if arch.output_norms else Layer
-        self._layers = [
-            build(config, load, f"{name}.layers.{layer}", layer) for layer in range(config.layers)
+        self._layer_inputs = LayerInputs(config, load, name) if arch.layer_input_size else None
+        build: Callable[[ModelConfig, WeightLoader[Matrix], int], Layer] = PreNormLayer
+        if arch.single_blocks:
+            build = single_block_layer
+        elif arch.output_norms:
+            build = SandwichNormLayer
+        self._layers = [build(config, load, layer) for layer in range(config.layers)]
+        dense = [
+            each.dense for each in self._layers if isinstance(each, PreNormLayer) and each.dense
         ]
-        dense = [layer.dense for layer in self._layers if layer.dense]
         self._stack = load.kernels.fuse(dense) if len(dense) == config.layers else None
-        self._final_norm = Norm(config, load, f"{name}.norm")
+        self._final_norm = Norm(config, load, f"{name}.{norm}")
+        self._logit_softcap = arch.logit_softcap
         self._head = self._embedding
         # Some tied checkpoints, such as Qwen3's, store the head as well.
         if not config.tied_embeddings or f"{head_name}.weight" in load.checkpoint:
@@ -52,10 +64,15 @@ class Decoder(Generic[Matrix]):
             x *= self._embedding_scale
         if self._stack:
             return self._stack(x, rotations[FULL], batch, pools[FULL])
+        layer_inputs = self._layer_inputs and self._layer_inputs.forward(batch.token_ids, x)
+        context = ForwardContext(batches, pools, rotations, layer_inputs)
         for layer in self._layers:
-            x = layer.forward(x, rotations, batches[layer.component], pools[layer.component])
+            x = layer.forward(x, context)
         return x
 
     def logits(self, hidden: Tensor) -> Tensor | None:
         """Every rank takes part, and rank 0 alone gets the result."""
-        return self._head.logits(self._final_norm.forward(hidden))
+        logits = self._head.logits(self._final_norm.forward(hidden))
+        if logits is None or (cap := self._logit_softcap) is None:
+            return logits
+        return logits.float().div_(cap).tanh_().mul_(cap).to(logits.dtype)

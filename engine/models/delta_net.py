@@ -1,4 +1,4 @@
-"""Qwen3-Next's gated delta net, a layer that keeps a state of fixed size in place of KV."""
+"""Qwen's gated delta net, a mixer that keeps a state of fixed size in place of KV."""
 
 import math
 from dataclasses import dataclass
@@ -7,12 +7,14 @@ from typing import Any, Generic
 import torch
 from torch import Tensor
 
-from engine.batch import Batch
-from engine.kernels.delta import DeltaHead, DeltaKernels, DeltaWeights
+from engine.kernels.delta import DeltaHead, DeltaWeights
 from engine.kernels.interface import Matrix
+from engine.kernels.weight import Weight, can_stack, select_rows, stack_rows
+from engine.models.mixer import ForwardContext, Mixer
 from engine.models.parallel import Split
 from engine.models.weights import WeightLoader
 from kvstore.memory.layout import Shard, StateLayout
+from kvstore.memory.page_ids import STATE
 from wire.errors import StartupError
 
 _HF_NAMES = {
@@ -26,11 +28,15 @@ _HF_NAMES = {
 
 @dataclass(frozen=True)
 class DeltaNetConfig:
+    """A RecurrentConfig. The state's heads are its key heads."""
+
     key_heads: int
     value_heads: int
     key_dim: int
     value_dim: int
     conv_tokens: int
+    # Qwen3.5 has four input projections, where Qwen3-Next has two that go by key head.
+    separate_projections: bool = False
 
     @classmethod
     def from_hf(cls, hf: Any) -> "DeltaNetConfig":
@@ -60,15 +66,22 @@ class DeltaNetConfig:
         return StateLayout(self.key_heads, layers, self.head.floats)
 
     def fits(self, ranks: int) -> bool:
-        """Whether each rank gets equally many key heads, or a copy of one."""
         copied = ranks % self.key_heads == 0 and ranks <= self.value_heads * self.value_dim
         return copied or self.key_heads % ranks == 0
 
-    def layer_weights(self, hidden_size: int, ranks: int = 1) -> int:
-        """In one layer's matrices, on the rank that holds the most."""
+    def module_weights(self, hidden_size: int, ranks: int) -> dict[str, int]:
         head, heads = self.head, len(Shard(0, ranks).kv_heads(self.key_heads))
-        projected = heads * head.projected_channels
-        return (projected + math.ceil(self.value_heads * self.value_dim / ranks)) * hidden_size
+        large, small = ("qkv", "b") if self.separate_projections else ("qkvz", "ba")
+        return {
+            f"in_proj_{large}": heads * (head.channels + head.value_channels) * hidden_size,
+            f"in_proj_{small}": heads * 2 * head.group * hidden_size,
+            "out_proj": math.ceil(self.value_heads * self.value_dim / ranks) * hidden_size,
+        }
+
+    def build(
+        self, hidden_size: int, norm_eps: float, load: WeightLoader[Any], name: str, layer: int
+    ) -> Mixer:
+        return DeltaNet(self, hidden_size, norm_eps, load, name, layer)
 
 
 class DeltaNet(Generic[Matrix]):
@@ -80,9 +93,7 @@ class DeltaNet(Generic[Matrix]):
         load: WeightLoader[Matrix],
         name: str,
         layer: int,
-        kernels: DeltaKernels,
     ) -> None:
-        """`layer` counts the recurrent layers alone."""
         head = config.head
 
         def by_heads(head_size: int) -> Split:
@@ -94,13 +105,14 @@ class DeltaNet(Generic[Matrix]):
             return held.float().view(-1, head.group)
 
         self._linear = load.kernels.linear
-        self._kernels = kernels
+        self._kernels = load.kernels.delta
         self._layer = layer
-        # Checkpoints order both projections by key head, so a rank's part of each is one range.
-        qkvz, ba = by_heads(head.channels + head.value_channels), by_heads(2 * head.group)
-        self._input = load.matrix(
-            {f"{name}.in_proj_qkvz": qkvz, f"{name}.in_proj_ba": ba}, hidden_size, bias=False
-        )
+        # Quantised checkpoints often leave the second, small projection in floats.
+        parts = _projections(config, hidden_size, load, name)
+        self._inputs = [
+            load.kernels.pack(part, None)
+            for part in ([stack_rows(parts)] if can_stack(parts) else parts)
+        ]
         self._weights = DeltaWeights(
             head,
             conv=_conv_by_heads(config, load, f"{name}.conv1d.weight"),
@@ -115,14 +127,49 @@ class DeltaNet(Generic[Matrix]):
         self._own_channels = slice(own.start - mixed.start, own.stop - mixed.start)
         self._output = load.row_parallel(f"{name}.out_proj", hidden_size, own, bias=False)
 
-    def forward(self, x: Tensor, residual: Tensor, batch: Batch, pool: Tensor) -> Tensor:
-        projected = self._linear(x, self._input)
+    def forward(self, x: Tensor, residual: Tensor | None, context: ForwardContext) -> Tensor:
+        parts = [self._linear(x, matrix) for matrix in self._inputs]
+        projected = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
+        batch, pool = context.batches[STATE], context.pools[STATE]
         mixed = self._kernels.mix(projected, self._weights, batch, pool, self._layer)
         return self._output.forward(mixed[:, self._own_channels].contiguous(), residual)
 
 
+def _projections(
+    config: DeltaNetConfig, hidden_size: int, load: WeightLoader[Matrix], name: str
+) -> list[Weight]:
+    """This rank's rows for the two parts of what `DeltaKernels.mix` takes, each by key head."""
+    head, heads = config.head, config.key_heads
+    held = load.shard.kv_heads(heads)
+
+    def read(module: str, head_rows: int) -> Weight:
+        rows = Split.by_heads(heads, head_rows, load.shard)
+        return load.weight(f"{name}.{module}", (rows.size, hidden_size), rows.held)
+
+    def interleaved(modules: dict[str, list[int]]) -> Weight:
+        """Each module holds its parts one after another. Takes a head's rows of each part."""
+        weights = [
+            load.weight(f"{name}.{module}", (heads * sum(sizes), hidden_size))
+            for module, sizes in modules.items()
+        ]
+        sizes = [heads * size for each in modules.values() for size in each]
+        by_head = torch.cat(
+            [part.view(heads, -1) for part in torch.arange(sum(sizes)).split(sizes)], 1
+        )
+        return select_rows(stack_rows(weights), by_head[held.start : held.stop].flatten())
+
+    if not config.separate_projections:
+        qkvz = read("in_proj_qkvz", head.channels + head.value_channels)
+        return [qkvz, read("in_proj_ba", 2 * head.group)]
+    qkv = [head.key_dim, head.key_dim, head.value_channels]
+    return [
+        interleaved({"in_proj_qkv": qkv, "in_proj_z": [head.value_channels]}),
+        interleaved({"in_proj_b": [head.group], "in_proj_a": [head.group]}),
+    ]
+
+
 def _conv_by_heads(config: DeltaNetConfig, load: WeightLoader[Matrix], name: str) -> Tensor:
-    """Unlike the projections, the stored convolution lists all queries, all keys, all values."""
+    """The stored convolution lists all queries, all keys, all values."""
     head, heads = config.head, config.key_heads
     whole = load.checkpoint.take(name, (heads * head.channels, 1, head.conv_tokens)).float()
     parts = whole.split([heads * head.key_dim, heads * head.key_dim, heads * head.value_channels])

@@ -1,49 +1,56 @@
 """A mixture of experts, in place of a layer's MLP.
 
-Every rank routes every token, and holds a part of each expert's inner dimension. So the ranks have
-equal work whichever experts are chosen, and meet once a layer, as they do for an MLP.
+Every rank holds a part of each expert's inner dimension. So the ranks have equal work whichever
+experts are chosen, and meet once a layer, as they do for an MLP.
 """
 
-from typing import Any, Generic
+from typing import Generic
 
 from torch import Tensor
 
-from engine.kernels.experts import ExpertKernels
 from engine.kernels.interface import Matrix
 from engine.kernels.sigmoid import times_sigmoid
 from engine.models.expert_weights import read_experts
 from engine.models.experts_config import ExpertsConfig
+from engine.models.mlp import Relu2Mlp
 from engine.models.parallel import Split
+from engine.models.routers import SigmoidRouter, SoftmaxRouter
 from engine.models.weights import WeightLoader
 
 
-class Experts(Generic[Matrix]):
+class RoutedExperts(Generic[Matrix]):
     def __init__(
-        self,
-        config: ExpertsConfig,
-        hidden_size: int,
-        load: WeightLoader[Matrix],
-        name: str,
-        kernels: ExpertKernels[Any],
+        self, config: ExpertsConfig, size: int, load: WeightLoader[Matrix], name: str
     ) -> None:
-        self._config = config
-        self._kernels = load.kernels
-        self._expert_kernels = kernels
+        """`size` is that of their inputs and outputs."""
+        self._kernels = load.kernels.experts
+        experts = read_experts(load, name, config, size)
+        self._bank = self._kernels.pack(
+            experts, config.experts, config.clamped or config.activation
+        )
+
+    def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        """This rank's part of the output."""
+        return self._kernels.mix(x, self._bank, chosen, shares)
+
+
+class Experts(Generic[Matrix]):
+    """Qwen's and GPT-OSS's."""
+
+    def __init__(
+        self, config: ExpertsConfig, hidden_size: int, load: WeightLoader[Matrix], name: str
+    ) -> None:
         self._collectives = load.collectives
         gpt_oss = config.clamped is not None
         router = f"{name}.router" if gpt_oss else f"{name}.gate"
-        self._router = load.matrix({router: _whole(config.experts)}, hidden_size, bias=gpt_oss)
-        experts = read_experts(load, f"{name}.experts", config, hidden_size)
-        self._bank = kernels.pack(experts, config.experts, config.clamped or config.activation)
+        self._router = SoftmaxRouter(config, hidden_size, load, router, bias=gpt_oss)
+        self._routed = RoutedExperts(config, hidden_size, load, f"{name}.experts")
         self._shared = None
         if config.shared_inner_size:
             self._shared = _SharedExpert(config.shared_inner_size, hidden_size, load, name)
 
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
-        config, kernels = self._config, self._expert_kernels
-        logits = self._kernels.linear(x, self._router)
-        routing = kernels.route(logits, config.experts_per_token, config.normalised)
-        part = kernels.mix(x, self._bank, *routing)
+        part = self._routed.forward(x, *self._router.route(x))
         if self._shared:
             part += self._shared.forward(x)
         whole = part if self._collectives.shard.ranks == 1 else self._collectives.sum(part)
@@ -62,7 +69,7 @@ class _SharedExpert(Generic[Matrix]):
             {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden_size, bias=False
         )
         self._down = load.row_parallel(f"{name}.down_proj", hidden_size, inner, bias=False).matrix
-        self._share = load.matrix({f"{name}_gate": _whole(1)}, hidden_size, bias=False)
+        self._share = load.matrix({f"{name}_gate": Split.whole(1)}, hidden_size, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         """This rank's part of the output."""
@@ -71,5 +78,36 @@ class _SharedExpert(Generic[Matrix]):
         return times_sigmoid(out, kernels.linear(x, self._share))
 
 
-def _whole(size: int) -> Split:
-    return Split(size, 0, size)
+class LatentExperts(Generic[Matrix]):
+    """Nemotron-H's. The routed experts may work on a smaller, latent form of the hidden state."""
+
+    def __init__(
+        self, config: ExpertsConfig, hidden_size: int, load: WeightLoader[Matrix], name: str
+    ) -> None:
+        routing, shared_size = config.sigmoid_routing, config.shared_inner_size
+        assert routing
+        assert shared_size
+        self._linear = load.kernels.linear
+        self._collectives = load.collectives
+        self._router = SigmoidRouter(config, routing, hidden_size, load, f"{name}.gate")
+        size = config.latent_size or hidden_size
+        self._routed = RoutedExperts(config, size, load, f"{name}.experts")
+        self._shared = Relu2Mlp(shared_size, hidden_size, load, f"{name}.shared_experts", False)
+        self._latent = None
+        if config.latent_size:
+            self._latent = (
+                load.matrix({f"{name}.fc1_latent_proj": Split.whole(size)}, hidden_size, False),
+                load.matrix({f"{name}.fc2_latent_proj": Split.whole(hidden_size)}, size, False),
+            )
+
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        routing = self._router.route(x)
+        if self._latent:
+            # The way back is linear, so each rank can take its own part of the sum along it.
+            into, back = self._latent
+            part = self._linear(self._routed.forward(self._linear(x, into), *routing), back)
+        else:
+            part = self._routed.forward(x, *routing)
+        part = self._linear(self._shared.activate(x), self._shared.down.matrix, part)
+        whole = part if self._collectives.shard.ranks == 1 else self._collectives.sum(part)
+        return whole.add_(residual)

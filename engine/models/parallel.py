@@ -19,6 +19,10 @@ class Split(NamedTuple):
     stop: int
 
     @classmethod
+    def whole(cls, size: int) -> "Split":
+        return cls(size, 0, size)
+
+    @classmethod
     def evenly(cls, size: int, shard: Shard) -> "Split":
         """The ranks' parts differ by one at most."""
         return cls(size, size * shard.rank // shard.ranks, size * (shard.rank + 1) // shard.ranks)

@@ -9,7 +9,7 @@ from engine.kernels.interface import Rotation
 from wire.errors import StartupError
 
 # The others change their frequencies as a sequence grows, which would outdate cached pages.
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "proportional")
 
 
 class Rope(NamedTuple):
@@ -21,8 +21,12 @@ class Rope(NamedTuple):
 
 
 def read_rope(hf: Any, layer_type: str, head_dim: int, rotary_share: float) -> Rope:
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # late, as in config.py
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS  # late, since it is slow
 
+    if rotary_share == 0:
+        if head_dim % 2:
+            raise StartupError(f"head_dim {head_dim} is not supported; only even sizes are")
+        return Rope((), 1.0, hf.max_position_embeddings)
     by_layer_type = layer_type in hf.rope_parameters
     rope = hf.rope_parameters[layer_type] if by_layer_type else hf.rope_parameters
     if (rope_type := rope["rope_type"]) not in ROPE_TYPES:
@@ -32,7 +36,9 @@ def read_rope(hf: Any, layer_type: str, head_dim: int, rotary_share: float) -> R
         raise StartupError(
             f"rope_type {rope_type!r} is not supported; these are: {', '.join(ROPE_TYPES)}{cure}"
         )
-    if rope.get("partial_rotary_factor", 1.0) != rotary_share:
+    # A proportional RoPE gives frequencies of zero to the pairs that do not turn.
+    stated_share = 1.0 if rope_type == "proportional" else rope.get("partial_rotary_factor", 1.0)
+    if stated_share != rotary_share:
         raise StartupError(f"partial_rotary_factor is not supported; only {rotary_share} is")
     rotary_dim = int(head_dim * rotary_share)
     if rotary_dim % 2 or not 0 < rotary_dim <= head_dim:

@@ -15,6 +15,7 @@ from engine.batch import Batch, BatchRow
 from engine.kernels.delta import DeltaWeights
 from engine.kernels.dispatch import Kernel, Versions
 from engine.kernels.interface import Activation, HeadNorm, Rotation
+from engine.kernels.mamba import MambaWeights
 from engine.kernels.plain import PlainMatrix
 from engine.kernels.triton_ops.backend import TritonKernels
 from engine.kernels.triton_ops.experts import TritonBank
@@ -133,7 +134,12 @@ class KernelCheck:
             self._expect_same(actual, whole[[t for span in spans for t in span]], queries.dtype)
 
     def delta_rule(
-        self, projected: Tensor, weights: DeltaWeights, _: Batch, pool: Tensor, *__: int
+        self,
+        projected: Tensor,
+        weights: DeltaWeights | MambaWeights,
+        _: Batch,
+        pool: Tensor,
+        *__: int,
     ) -> None:
         before = self._random(pool, 3, pool.shape[1], _LAYERS, pool.shape[3])
         projected = self._random(projected, _TOKENS, projected.shape[1])
@@ -155,6 +161,8 @@ class KernelCheck:
         for ours, theirs, pieced in zip(whole, expected, in_pieces, strict=True):
             expect_close(ours, theirs, projected.dtype)
             self._expect_same(pieced, ours, projected.dtype)
+
+    mamba = delta_rule
 
     def _tokenwise(
         self, run: Callable[..., Tensor], like: Sequence[Tensor], counts: Sequence[int] = (1,)

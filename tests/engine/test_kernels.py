@@ -252,7 +252,14 @@ def test_a_token_attends_alike_alone_and_in_any_chunk(
     native, dtype, start, chunks, group, dim, page_size, window_tokens, has_sinks, softcap, chunked
 ):
     queries, [row], pool = attention_case([(start, sum(chunks))], dtype, 1, group, dim, page_size)
-    layer = pool, LAYER, window_tokens, 3 * torch.randn(group) if has_sinks else None, softcap, chunked
+    layer = (
+        pool,
+        LAYER,
+        window_tokens,
+        3 * torch.randn(group) if has_sinks else None,
+        softcap,
+        chunked,
+    )
     starts = itertools.accumulate(chunks, initial=start)
     cut = [
         BatchRow([0] * tokens, at, row.pages, None)

@@ -82,9 +82,9 @@ def optional_layers(model, kernels):
     checkpoint = RandomCheckpoint(model.dtype, torch.device("meta"))
     hidden = model.hidden_size
     load = WeightLoader(checkpoint, kernels, model.dtype, ALONE)
-    experts = model.experts and Experts(model.experts, hidden, load, "mlp", kernels.experts)
+    experts = model.experts and Experts(model.experts, hidden, load, "mlp")
     delta_nets = [
-        model.delta_net and DeltaNet(model.delta_net, hidden, 1e-6, load, "", layer, kernels.delta)
+        model.delta_net and DeltaNet(model.delta_net, hidden, 1e-6, load, "", layer)
         for layer in range(len(STEPS))
     ]
     return experts, delta_nets

@@ -77,9 +77,9 @@ def test_a_token_of_nans_spoils_no_other(device):
     assert_mixes_alike(device, torch.float16, x, 24, "silu", random_choices(4, 3))
 
 
-def dummy_layer(config, device, kernels, expert_kernels):
+def dummy_layer(config, device, kernels):
     load = WeightLoader(RandomCheckpoint(torch.float32, device), kernels, torch.float32, ALONE)
-    return Experts(config, 32, load, "mlp", expert_kernels)
+    return Experts(config, 32, load, "mlp")
 
 
 @pytest.mark.parametrize(
@@ -90,9 +90,9 @@ def dummy_layer(config, device, kernels, expert_kernels):
 def test_a_whole_layer_follows_the_routing_of_each_input(device, config):
     """On a GPU it is replayed from a graph that was captured with another input."""
     plain = PlainKernels()
-    looped = dummy_layer(config, device, plain, LoopedExperts(plain))
+    looped = dummy_layer(config, device, plain)
     kernels = TritonKernels(torch.float32)
-    layer = dummy_layer(config, device, kernels, kernels.experts)
+    layer = dummy_layer(config, device, kernels)
     x, later_x, residual = 10 * torch.randn(3, 3, 32, device=device)
     out = layer.forward(later_x, residual)
     if device.type == "cuda":

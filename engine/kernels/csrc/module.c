@@ -6,6 +6,7 @@
 
 #include "kernels.h"
 #include "lanes.h"
+#include "mamba.h"
 
 #define MATRIX_FORMAT "(O&O&illp)"
 #define MATRIX_FIELDS(m) \
@@ -172,6 +173,25 @@ static PyObject *py_mix_delta(PyObject *Py_UNUSED(module), PyObject *args) {
     return result(status, "a page is outside the pool");
 }
 
+static PyObject *py_mix_mamba(PyObject *Py_UNUSED(module), PyObject *args) {
+    Team *team;
+    Mamba call;
+    MambaWeights *weights = &call.weights;
+    MambaGroup *group = &weights->group;
+    Status status;
+    if (!PyArg_ParseTuple(args, "O&((llll)lO&O&O&O&O&O&f)(O&lll)O&O&O&O&l", to_team, &team,
+                          &group->heads, &group->head_dim, &group->state_dim, &group->conv_tokens,
+                          &weights->groups, ADDRESS(weights->conv), ADDRESS(weights->conv_bias),
+                          ADDRESS(weights->decay_rate), ADDRESS(weights->step_bias),
+                          ADDRESS(weights->skip), ADDRESS(weights->norm), &weights->norm_eps,
+                          ADDRESS(call.pool), &call.pages, &call.layers, &call.layer,
+                          ADDRESS(call.projected), ADDRESS(call.out), ADDRESS(call.row_starts),
+                          ADDRESS(call.state_pages), &call.rows))
+        return NULL;
+    WITHOUT_GIL(status = mix_mamba(team, &call));
+    return result(status, "a page is outside the pool");
+}
+
 static PyObject *py_dense_layer(PyObject *Py_UNUSED(module), PyObject *args) {
     DenseLayer layer = {0};
     if (!PyArg_ParseTuple(args,
@@ -218,6 +238,7 @@ static PyMethodDef methods[] = {
     {"matrix", py_matrix, METH_VARARGS, NULL},
     {"grouped_linear", py_grouped_linear, METH_VARARGS, NULL},
     {"mix_delta", py_mix_delta, METH_VARARGS, NULL},
+    {"mix_mamba", py_mix_mamba, METH_VARARGS, NULL},
     {"dense_layer", py_dense_layer, METH_VARARGS, NULL},
     {"run_dense_stack", py_run_dense_stack, METH_VARARGS, NULL},
     {0},

@@ -20,6 +20,7 @@ from engine.kernels.triton_ops.attention import decode, prefill
 from engine.kernels.triton_ops.attention.splits import new_workspace
 from engine.kernels.triton_ops.delta import TritonDelta
 from engine.kernels.triton_ops.experts import TritonExperts
+from engine.kernels.triton_ops.mamba import TritonMamba
 
 
 class TritonKernels:
@@ -32,6 +33,7 @@ class TritonKernels:
         self.deterministic = deterministic
         self.experts = TritonExperts(dtype, self.gpu)
         self.delta = TritonDelta(deterministic=deterministic)
+        self.mamba = TritonMamba()
         self._dtype = dtype
         # Steps run one after another, so graphs and eager steps share it.
         self._workspace = cache(new_workspace)

@@ -10,8 +10,16 @@ import triton.language as tl
 from torch import Tensor
 
 from engine.batch import Batch
-from engine.kernels.delta import UNIT_EPS, DeltaWeights, state_pages_of
+from engine.kernels.delta import UNIT_EPS, DeltaWeights
+from engine.kernels.recurrent import state_pages_of
 from engine.kernels.triton_ops.attention.tiling import block_dim
+from engine.kernels.triton_ops.recurrent import (
+    VARYING,
+    conv_inputs,
+    if_page,
+    save_history,
+    state_at,
+)
 from engine.kernels.triton_ops.search import row_of
 
 _UNIT_EPS = tl.constexpr(UNIT_EPS)
@@ -19,9 +27,6 @@ _BLOCK_TOKENS_LOG2 = tl.constexpr(4)
 _BLOCK_TOKENS = tl.constexpr(2**_BLOCK_TOKENS_LOG2.value)
 # So few that one warp holds them, and sums over their keys without waiting for another.
 _BLOCK_COLUMNS = 16
-_HISTORY_CHANNELS = tl.constexpr(512)
-# They change from step to step, and each new alignment or value would cost a compilation.
-_VARYING = ["layer", "row_starts", "state_pages"]
 
 
 class TritonDelta:
@@ -35,7 +40,7 @@ class TritonDelta:
         self, projected: Tensor, weights: DeltaWeights, batch: Batch, pool: Tensor, layer: int
     ) -> Tensor:
         head = weights.head
-        state_pages = state_pages_of(batch, weights, pool, layer)
+        state_pages = state_pages_of(batch, len(weights.conv), head.floats, pool, layer)
         projected = projected.contiguous()
         (tokens, width), heads, rows = projected.shape, len(weights.conv), len(state_pages)
         states = (pool, pool.stride(0), pool.stride(1), layer, batch.row_starts, state_pages)
@@ -57,13 +62,9 @@ class TritonDelta:
             BLOCK_KEYS=block_keys, BLOCK_VALUES=triton.next_power_of_2(head.value_channels),
             num_warps=1,
         )  # fmt: skip
-        # A launch of its own, since several programs of the one above read the old history.
-        if history_tokens := head.conv_tokens - 1:
-            parts = triton.cdiv(head.channels, _HISTORY_CHANNELS.value)
-            _delta_history_kernel[(rows, heads, parts)](
-                projected, *states, **sizes,
-                HISTORY_TOKENS=history_tokens, BLOCK_HISTORY=triton.next_power_of_2(history_tokens),
-            )  # fmt: skip
+        save_history(
+            projected, weights.conv, head.channels + head.value_channels, batch, pool, layer
+        )
 
         reads = pool.new_empty(tokens, heads * head.value_channels)
         operands = (reads, qkv, projected, weights.decay_rate, weights.step_bias, *states)
@@ -89,32 +90,7 @@ class TritonDelta:
         return out
 
 
-@triton.jit
-def _state(pool, page_stride, head_stride, layer, page, head, FLOATS: tl.constexpr):
-    start = pool + page.to(tl.int64) * page_stride + head.to(tl.int64) * head_stride
-    return start + layer.to(tl.int64) * FLOATS
-
-
-@triton.jit
-def _if_page(page, mask):
-    """Broadcasts first, since Triton's interpreter turns a broadcast comparison into integers."""
-    return mask & (tl.broadcast_to(page, mask.shape) >= 0)
-
-
-@triton.jit
-def _conv_inputs(
-    row_inputs, history_end, source, indices, channels, inside,
-    WIDTH: tl.constexpr, CHANNELS: tl.constexpr,
-):  # fmt: skip
-    """[indices, channels] of a row's inputs. A negative index counts back into the history."""
-    new_at = row_inputs + indices.to(tl.int64) * WIDTH + channels
-    new = tl.load(new_at, mask=inside & (indices >= 0), other=0.0)
-    old_at = history_end + indices * CHANNELS + channels
-    old = tl.load(old_at, mask=_if_page(source, inside & (indices < 0)), other=0.0)
-    return new.to(tl.float32) + old
-
-
-@triton.jit(do_not_specialize=[*_VARYING, "rows"])
+@triton.jit(do_not_specialize=[*VARYING, "rows"])
 def _delta_convolve_kernel(
     qkv, projected, conv, rows,
     pool, page_stride, head_stride, layer, row_starts, state_pages,
@@ -128,7 +104,7 @@ def _delta_convolve_kernel(
     row = tl.minimum(row_of(token, row_starts + 1, rows), rows - 1)  # padding is in none
     row_start = tl.load(row_starts + row)
     source = tl.load(state_pages + 2 * row)
-    history_end = _state(pool, page_stride, head_stride, layer, source, head, FLOATS) + FLOATS
+    history_end = state_at(pool, page_stride, head_stride, layer, source, head, FLOATS) + FLOATS
     row_inputs = projected + row_start.to(tl.int64) * WIDTH
     row_inputs += head * (CHANNELS + GROUP * VALUE_DIM)
     out = qkv + (token.to(tl.int64) * HEADS + head) * CHANNELS
@@ -145,7 +121,7 @@ def _delta_convolve_kernel(
             channels = 2 * KEY_DIM + tl.arange(0, BLOCK_VALUES)
             inside = channels < CHANNELS
         tapped = (taps < CONV_TOKENS) & inside[None, :]
-        inputs = _conv_inputs(
+        inputs = conv_inputs(
             row_inputs, history_end, source, indices, channels[None, :], tapped, WIDTH, CHANNELS
         )
         total = tl.sum(inputs * tl.load(weights_at + channels[None, :], mask=tapped, other=0.0), 0)
@@ -155,35 +131,6 @@ def _delta_convolve_kernel(
         if part == 0:
             total *= KEY_DIM**-0.5
         tl.store(out + channels, total, mask=inside)
-
-
-@triton.jit(do_not_specialize=_VARYING)
-def _delta_history_kernel(
-    projected,
-    pool, page_stride, head_stride, layer, row_starts, state_pages,
-    WIDTH: tl.constexpr, HEADS: tl.constexpr, GROUP: tl.constexpr, KEY_DIM: tl.constexpr,
-    VALUE_DIM: tl.constexpr, FLOATS: tl.constexpr, HISTORY_TOKENS: tl.constexpr,
-    BLOCK_HISTORY: tl.constexpr,
-):  # fmt: skip
-    CHANNELS: tl.constexpr = 2 * KEY_DIM + GROUP * VALUE_DIM
-    row, head = tl.program_id(0), tl.program_id(1)
-    row_start = tl.load(row_starts + row)
-    row_tokens = tl.load(row_starts + row + 1) - row_start
-    source, target = tl.load(state_pages + 2 * row), tl.load(state_pages + 2 * row + 1)
-    source_end = _state(pool, page_stride, head_stride, layer, source, head, FLOATS) + FLOATS
-    target_end = _state(pool, page_stride, head_stride, layer, target, head, FLOATS) + FLOATS
-    row_inputs = projected + row_start.to(tl.int64) * WIDTH
-    row_inputs += head * (CHANNELS + GROUP * VALUE_DIM)
-
-    from_end = tl.arange(0, BLOCK_HISTORY)[:, None] - HISTORY_TOKENS
-    channels = tl.program_id(2) * _HISTORY_CHANNELS + tl.arange(0, _HISTORY_CHANNELS)[None, :]
-    inside = _if_page(target, (from_end < 0) & (channels < CHANNELS))
-    kept = _conv_inputs(
-        row_inputs, source_end, source, row_tokens + from_end, channels, inside, WIDTH, CHANNELS
-    )
-    # A short row shifts the history in place, so one thread writes what another has to read.
-    tl.debug_barrier()
-    tl.store(target_end + from_end * CHANNELS + channels, kept, mask=inside)
 
 
 @triton.jit
@@ -213,7 +160,7 @@ def _strength_and_log_decay(
     return tl.where(real, tl.sigmoid(b), 0.0), tl.where(real, log_decay, 0.0)
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=VARYING)
 def _delta_token_kernel(
     reads, qkv, projected, decay_rate, step_bias,
     pool, page_stride, head_stride, layer, row_starts, state_pages,
@@ -231,8 +178,8 @@ def _delta_token_kernel(
     dims, columns, offsets, inside = _matrix_part(
         member, KEY_DIM, VALUE_DIM, BLOCK_KEYS, BLOCK_COLUMNS
     )
-    source_at = _state(pool, page_stride, head_stride, layer, source, head, FLOATS) + offsets
-    matrix = tl.load(source_at, mask=_if_page(source, inside), other=0.0)
+    source_at = state_at(pool, page_stride, head_stride, layer, source, head, FLOATS) + offsets
+    matrix = tl.load(source_at, mask=if_page(source, inside), other=0.0)
 
     for index in tl.range(row_start, row_end, num_stages=3):
         token = tl.cast(index, tl.int64)
@@ -249,8 +196,8 @@ def _delta_token_kernel(
         read_at = reads + (token * (HEADS * GROUP) + value_head) * VALUE_DIM + columns
         tl.store(read_at, tl.sum(query * matrix, 0), mask=columns < VALUE_DIM)
 
-    target_at = _state(pool, page_stride, head_stride, layer, target, head, FLOATS) + offsets
-    tl.store(target_at, matrix, mask=_if_page(target, inside))
+    target_at = state_at(pool, page_stride, head_stride, layer, target, head, FLOATS) + offsets
+    tl.store(target_at, matrix, mask=if_page(target, inside))
 
 
 @triton.jit
@@ -269,7 +216,7 @@ def _unit_lower_inverse(lower, PRECISION: tl.constexpr):
     return inverse
 
 
-@triton.jit(do_not_specialize=_VARYING)
+@triton.jit(do_not_specialize=VARYING)
 def _delta_chunk_kernel(
     reads, qkv, projected, decay_rate, step_bias,
     pool, page_stride, head_stride, layer, row_starts, state_pages,
@@ -287,8 +234,8 @@ def _delta_chunk_kernel(
     dims, columns, offsets, inside = _matrix_part(
         member, KEY_DIM, VALUE_DIM, BLOCK_KEYS, BLOCK_COLUMNS
     )
-    source_at = _state(pool, page_stride, head_stride, layer, source, head, FLOATS) + offsets
-    matrix = tl.load(source_at, mask=_if_page(source, inside), other=0.0)
+    source_at = state_at(pool, page_stride, head_stride, layer, source, head, FLOATS) + offsets
+    matrix = tl.load(source_at, mask=if_page(source, inside), other=0.0)
 
     block = tl.arange(0, _BLOCK_TOKENS)
     i, j = block[:, None], block[None, :]
@@ -325,8 +272,8 @@ def _delta_chunk_kernel(
         matrix *= tl.exp(tl.sum(log_decays, 0))
         matrix += tl.dot(tl.trans(keys), until_end * writes, input_precision=PRECISION)
 
-    target_at = _state(pool, page_stride, head_stride, layer, target, head, FLOATS) + offsets
-    tl.store(target_at, matrix, mask=_if_page(target, inside))
+    target_at = state_at(pool, page_stride, head_stride, layer, target, head, FLOATS) + offsets
+    tl.store(target_at, matrix, mask=if_page(target, inside))
 
 
 @triton.jit

@@ -43,3 +43,26 @@ def window_tokens(hf: Any, window_layers: tuple[int, ...]) -> int | None:
             "layers; only positive sizes are"
         )
     return int(hf.sliding_window)
+
+
+def size_of(hf: Any, option: str) -> int:
+    size: int | None = getattr(hf, option)
+    if size is None or size < 1:
+        raise StartupError(f"{option} {size} is not supported; 1 or more is")
+    return size
+
+
+def expert_counts(hf: Any, option: str, per_token_option: str) -> tuple[int, int]:
+    """A layer's experts, and those that a token chooses."""
+    experts, per_token = size_of(hf, option), size_of(hf, per_token_option)
+    if per_token > experts:
+        raise StartupError(f"{per_token_option} {per_token} is not supported; 1 to {experts} are")
+    return experts, per_token
+
+
+def uniform_heads(hf: Any) -> tuple[int, int]:
+    """The KV heads and the head size."""
+    if hf.is_heterogeneous:
+        raise StartupError("per_layer_config is not supported; only layers of one shape are")
+    head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
+    return hf.num_key_value_heads, head_dim

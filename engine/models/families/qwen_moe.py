@@ -6,7 +6,14 @@ from typing import Any
 from engine.models.architecture import ArchitectureOptions
 from engine.models.delta_net import DeltaNetConfig
 from engine.models.experts_config import ExpertsConfig
-from engine.models.families.options import FULL_ATTENTION, layers_of, require, window_tokens
+from engine.models.families.options import (
+    FULL_ATTENTION,
+    expert_counts,
+    layers_of,
+    require,
+    size_of,
+    window_tokens,
+)
 from wire.errors import StartupError
 
 
@@ -17,14 +24,35 @@ def qwen3_moe(hf: Any) -> ArchitectureOptions:
 
 
 def qwen3_next(hf: Any) -> ArchitectureOptions:
-    recurrent = layers_of(hf, "linear_attention")
+    return with_delta_net(_shared(hf), hf, separate_projections=False)
+
+
+def with_delta_net(
+    options: ArchitectureOptions, hf: Any, *, separate_projections: bool
+) -> ArchitectureOptions:
+    delta_net = None
+    if recurrent := layers_of(hf, "linear_attention"):
+        delta_net = replace(DeltaNetConfig.from_hf(hf), separate_projections=separate_projections)
+    if not (rotary_share := hf.rope_parameters.get("partial_rotary_factor", 1.0)):
+        raise StartupError(
+            f"partial_rotary_factor {rotary_share} is not supported; positive ones are"
+        )
     return replace(
-        _shared(hf),
-        rotary_share=hf.rope_parameters.get("partial_rotary_factor", 1.0),
+        options,
+        rotary_share=rotary_share,
         output_gate=True,
         norm_offset=1.0,
-        delta_net=DeltaNetConfig.from_hf(hf) if recurrent else None,
+        delta_net=delta_net,
         state_layers=recurrent,
+    )
+
+
+def qwen_experts(hf: Any, *, normalised: bool, shared: bool) -> ExpertsConfig:
+    return ExpertsConfig(
+        *expert_counts(hf, "num_experts", "num_experts_per_tok"),
+        size_of(hf, "moe_intermediate_size"),
+        normalised,
+        shared_inner_size=size_of(hf, "shared_expert_intermediate_size") if shared else None,
     )
 
 
@@ -37,6 +65,8 @@ def _shared(hf: Any) -> ArchitectureOptions:
         qkv_bias=hf.attention_bias,
         output_bias=hf.attention_bias,
         head_norm=True,
-        experts=ExpertsConfig.from_hf(hf),
+        experts=qwen_experts(
+            hf, normalised=hf.norm_topk_prob, shared=hf.model_type == "qwen3_next"
+        ),
         expert_layers=tuple(layer for layer in sparse if layer not in hf.mlp_only_layers),
     )

@@ -7,37 +7,31 @@ from engine.models.families.options import FULL_ATTENTION, SLIDING_ATTENTION, re
 from engine.models.families.registry import FAMILIES
 from engine.models.rope import read_rope
 from kvstore.memory.page_ids import FULL, WINDOW
-from wire.errors import StartupError
-
-_ATTENTION_TYPES = {FULL: FULL_ATTENTION, WINDOW: SLIDING_ATTENTION}
 
 
 def native_config(whole: Any, checkpoint_dtype: str) -> ModelConfig:
     """Refuses by name any option that the engine does not compute."""
-    hf = whole.get_text_config()
-    if hf.is_heterogeneous:
-        raise StartupError("per_layer_config is not supported; only layers of one shape are")
+    hf, family = whole.get_text_config(), FAMILIES[whole.model_type]
     if not getattr(hf, "is_causal", True):
         require(hf, is_causal=True)
-    arch = FAMILIES[whole.model_type].read_options(hf)
-    head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
-    ropes = {
-        component: read_rope(hf, layer_type, head_dim, arch.rotary_share)
-        for component, layer_type in _ATTENTION_TYPES.items()
-        if component == FULL or arch.window_layers
-    }
+    kv_heads, head_dim = family.read_heads(hf)
+    arch = family.read_options(hf)
+    ropes = {FULL: read_rope(hf, FULL_ATTENTION, head_dim, arch.rotary_share)}
+    if arch.window_layers:
+        window_dim = arch.window_heads[1] if arch.window_heads else head_dim
+        ropes[WINDOW] = read_rope(hf, SLIDING_ATTENTION, window_dim, arch.rotary_share)
     return ModelConfig(
         vocab_size=hf.vocab_size,
         hidden_size=hf.hidden_size,
-        intermediate_size=hf.intermediate_size,
+        intermediate_size=getattr(hf, "intermediate_size", 0),
         layers=hf.num_hidden_layers,
         heads=hf.num_attention_heads,
-        kv_heads=hf.num_key_value_heads,
+        kv_heads=kv_heads,
         head_dim=head_dim,
-        norm_eps=hf.rms_norm_eps,
+        norm_eps=hf.layer_norm_epsilon if arch.single_blocks else hf.rms_norm_eps,
         tied_embeddings=whole.tie_word_embeddings,
         arch=arch,
-        rope_parameters=hf.rope_parameters,
+        rope_parameters=hf.rope_parameters if arch.rotary_share else {},
         ropes=ropes,
         max_positions=ropes[FULL].max_positions,
         checkpoint_dtype=checkpoint_dtype,

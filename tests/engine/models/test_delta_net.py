@@ -16,8 +16,10 @@ from engine.kernels.native import NativeKernels
 from engine.kernels.plain import PlainKernels
 from engine.model_loader.checkpoint import Checkpoint, RandomCheckpoint
 from engine.models.delta_net import DeltaNet, DeltaNetConfig
+from engine.models.mixer import ForwardContext
 from engine.models.weights import WeightLoader
 from engine.tp.collectives import ALONE
+from kvstore.memory.page_ids import STATE
 from tests.ranks import joined, together
 from wire.errors import StartupError
 
@@ -79,10 +81,15 @@ class Reference:
 class Rank:
     def __init__(self, config, checkpoint, kernels, collectives=ALONE):
         load = WeightLoader(checkpoint, kernels, torch.float32, collectives)
-        self.net = DeltaNet(config, HIDDEN, NORM_EPS, load, NAME, LAYER, kernels.delta)
+        self.net = DeltaNet(config, HIDDEN, NORM_EPS, load, NAME, LAYER)
         checkpoint.check_all_taken()
         layout = config.state_layout(LAYERS).of(collectives.shard)
         self.pool = torch.full((PAGES, *layout.page_shape), torch.nan)
+
+    def forward(self, x, batch):
+        return self.net.forward(
+            x, x.clone(), ForwardContext({STATE: batch}, {STATE: self.pool}, {})
+        )
 
     def step(self, *rows):
         """Takes (inputs, source page, target page) for each row, and returns each one's output."""
@@ -90,7 +97,7 @@ class Rank:
             [BatchRow([0] * len(x), 0, [0], None, (), pages) for x, *pages in rows], 1024
         )
         x = torch.cat([row[0] for row in rows])
-        return self.net.forward(x, x.clone(), batch, self.pool).split([len(row[0]) for row in rows])
+        return self.forward(x, batch).split([len(row[0]) for row in rows])
 
 
 @pytest.fixture(
@@ -221,7 +228,7 @@ def test_dummy_weights_stay_finite(reference, dtype):
 def test_a_wrong_pool_or_a_row_without_state_raises(reference):
     rank, x = reference.rank(), inputs(1)
     with pytest.raises(ValueError, match="state_pages"):
-        rank.net.forward(x, x, Batch.of([BatchRow([0], 0, [0], None)], 16), rank.pool)
+        rank.forward(x, Batch.of([BatchRow([0], 0, [0], None)], 16))
     with pytest.raises(IndexError):
         rank.step((x, -1, PAGES))
     good = rank.pool
@@ -257,4 +264,4 @@ def test_the_published_sizes():
     output = module.out_proj.weight.numel()
     for ranks in (1, 4, 32):
         expected = projected // min(ranks, 16) + output // ranks
-        assert config.layer_weights(hf.hidden_size, ranks) == expected
+        assert sum(config.module_weights(hf.hidden_size, ranks).values()) == expected

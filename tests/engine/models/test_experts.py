@@ -18,7 +18,7 @@ from engine.kernels.plain import PlainKernels
 from engine.kernels.select import best_kernels
 from engine.model_loader.checkpoint import Checkpoint, RandomCheckpoint
 from engine.models.experts import Experts
-from engine.models.experts_config import ExpertsConfig
+from engine.models.families.registry import FAMILIES
 from engine.models.mxfp4 import Mxfp4Stack
 from engine.models.weights import WeightLoader
 from engine.tp.collectives import ALONE
@@ -74,7 +74,7 @@ def saved(tmp_path_factory):
             folder, dequantised = save_mxfp4_pair(folder, tmp_path_factory.mktemp(variant))
             model.load_state_dict(load_file(dequantised / "model.safetensors"))
         rewrite(folder, lambda tensors: {n: t for n, t in tensors.items() if n.startswith(LAYER)})
-        config = ExpertsConfig.from_hf(transformers.AutoConfig.from_pretrained(folder))
+        config = experts_of(transformers.AutoConfig.from_pretrained(folder))
         return config, folder, model.float().get_submodule(LAYER)
 
     return save
@@ -85,6 +85,10 @@ def x():
     return torch.randn(37, HIDDEN, generator=torch.Generator().manual_seed(1))
 
 
+def experts_of(hf):
+    return FAMILIES[hf.model_type].read_options(hf).experts
+
+
 def rewrite(folder, change):
     file = folder / "model.safetensors"
     save_file(change({name: tensor.clone() for name, tensor in load_file(file).items()}), file)
@@ -92,8 +96,9 @@ def rewrite(folder, change):
 
 def load(config, checkpoint, kernels, collectives=ALONE, dtype=torch.float32):
     loader = WeightLoader(checkpoint, kernels, dtype, collectives)
-    experts = LoopedExperts(kernels) if isinstance(kernels, Mock) else kernels.experts
-    layer = Experts(config, HIDDEN, loader, LAYER, experts)
+    if isinstance(kernels, Mock):
+        kernels.experts = LoopedExperts(kernels)
+    layer = Experts(config, HIDDEN, loader, LAYER)
     checkpoint.check_all_taken()
     return layer
 
@@ -238,7 +243,8 @@ def test_the_count_of_weights_is_what_the_fullest_rank_packs(saved, model_type):
         return sum(call.args[0].numel() for call in calls)
 
     for ranks in (1, 2):
-        assert config.layer_weights(HIDDEN, ranks) == max(together(packed_weights, joined(ranks)))
+        counted = sum(config.module_weights(HIDDEN, ranks).values())
+        assert counted == max(together(packed_weights, joined(ranks)))
 
 
 @pytest.mark.parametrize(
@@ -251,7 +257,7 @@ def test_the_count_of_weights_is_what_the_fullest_rank_packs(saved, model_type):
 )
 def test_what_cannot_be_computed_is_refused_by_name(model_type, changes, cause):
     with pytest.raises(StartupError, match=cause):
-        ExpertsConfig.from_hf(hf_config(model_type, **changes))
+        experts_of(hf_config(model_type, **changes))
 
 
 @pytest.mark.parametrize(
@@ -265,7 +271,7 @@ def test_what_cannot_be_computed_is_refused_by_name(model_type, changes, cause):
 )
 def test_an_option_that_leaves_the_weights_alone_shows_in_the_json(model_type, change):
     before, after = (
-        json.dumps(dataclasses.asdict(ExpertsConfig.from_hf(hf_config(model_type, **changes))))
+        json.dumps(dataclasses.asdict(experts_of(hf_config(model_type, **changes))))
         for changes in ({}, change)
     )
     assert before != after

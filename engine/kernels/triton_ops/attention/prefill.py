@@ -53,7 +53,9 @@ def attend(
     group, tiling = heads // kv_heads, prefill_tiling(gpu, queries.dtype, head_dim)
     programs = gpu.multiprocessors  # each takes all the registers of one
     room_parts, *parts = parts_in(workspace, heads, head_dim)
-    planned = plan(batch, window_tokens, kv_heads, group, tiling.queries, programs, room_parts, chunked)
+    planned = plan(
+        batch, window_tokens, kv_heads, group, tiling.queries, programs, room_parts, chunked
+    )
     shared = (out, *parts, planned.parts, planned.first_parts, batch.row_starts, rows)
     sizes = {"HEAD_DIM": head_dim, "BLOCK_DIM": block_dim(head_dim), "enable_fp_fusion": False}
     _prefill_kernel[(programs,)](
