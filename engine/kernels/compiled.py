@@ -15,9 +15,9 @@ PoolFields: TypeAlias = tuple[int, int, int, int, int, int, int, int]
 RowsFields: TypeAlias = tuple[int, int, int, int, int]
 # (group, key_dim, value_dim, conv_tokens), heads, conv, decay_rate, step_bias, norm, norm_eps
 DeltaFields: TypeAlias = tuple[tuple[int, int, int, int], int, int, int, int, int, float]
+# (heads, head_dim, state_dim, conv_tokens), groups, and then the rest of MambaWeights
+MambaFields: TypeAlias = tuple[tuple[int, int, int, int], int, int, int, int, int, int, int, float]
 # memory, pages, layers, layer
-# MambaWeights, likewise.
-MambaFields = tuple[tuple[int, int, int, int], int, int, int, int, int, int, int, float]
 StatePoolFields: TypeAlias = tuple[int, int, int, int]
 
 

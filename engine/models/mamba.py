@@ -68,7 +68,7 @@ class MambaMixer(Generic[Matrix]):
         held = load.shard.kv_heads(groups)
 
         def by_group(*sizes: int) -> list[Tensor]:
-            """[held groups, size] of the rows of each part of a tensor, stored one after another."""
+            """For each consecutive part of a tensor, its rows as [held groups, size]."""
             parts = torch.arange(groups * sum(sizes)).split([groups * size for size in sizes])
             return [part.view(groups, -1)[held.start : held.stop] for part in parts]
 

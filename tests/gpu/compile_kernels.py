@@ -24,11 +24,14 @@ from engine.kernels.interface import HeadNorm, Rotation
 from engine.kernels.triton_ops.architecture import Architecture
 from engine.kernels.triton_ops.backend import TritonKernels
 from engine.model_loader.checkpoint import RandomCheckpoint
-from engine.models.delta_net import DeltaNet, DeltaNetConfig
+from engine.models.delta_net import DeltaNetConfig
 from engine.models.experts import Experts
 from engine.models.experts_config import ExpertsConfig
+from engine.models.mamba import MambaConfig
+from engine.models.mixer import ForwardContext, RecurrentConfig
 from engine.models.weights import WeightLoader
 from engine.tp.collectives import ALONE
+from kvstore.memory.page_ids import STATE
 from wire.sampling import SamplingParams
 
 
@@ -46,7 +49,7 @@ class Model(NamedTuple):
     sinks: bool = False
     activation: str = "silu"
     experts: ExpertsConfig | None = None
-    delta_net: DeltaNetConfig | None = None
+    recurrent: tuple[RecurrentConfig, ...] = ()
     deterministic: bool = True
 
 
@@ -58,7 +61,7 @@ GPUS = {
 }
 _OPTIONS = Model(torch.bfloat16, 3072, 3072, 8, 8, 128, 16, 201_088, True, 128, True)._replace(
     experts=ExpertsConfig(32, 4, 2880, True, ClampedGlu(1.702, 7.0)),
-    delta_net=DeltaNetConfig(16, 32, 128, 128, 4),
+    recurrent=(DeltaNetConfig(16, 32, 128, 128, 4), MambaConfig(8, 64, 64, 128, 4, True, False)),
 )
 MODELS = {
     "llama": Model(torch.bfloat16, 4096, 14336, 8, 4, 128, 16),
@@ -78,19 +81,19 @@ def empty(*shape, dtype=torch.float32):
 
 
 def optional_layers(model, kernels):
-    """The experts, and a delta net for each step. Those that it lacks are None."""
+    """The experts or None, and the recurrent mixers of each step."""
     checkpoint = RandomCheckpoint(model.dtype, torch.device("meta"))
     hidden = model.hidden_size
     load = WeightLoader(checkpoint, kernels, model.dtype, ALONE)
     experts = model.experts and Experts(model.experts, hidden, load, "mlp")
-    delta_nets = [
-        model.delta_net and DeltaNet(model.delta_net, hidden, 1e-6, load, "", layer)
+    mixers = [
+        [config.build(hidden, 1e-6, load, "", layer) for config in model.recurrent]
         for layer in range(len(STEPS))
     ]
-    return experts, delta_nets
+    return experts, mixers
 
 
-def run_step(model, kernels, row_tokens, layer, experts, delta_net):
+def run_step(model, kernels, row_tokens, layer, experts, mixers):
     dtype, hidden, dim = model.dtype, model.hidden_size, model.dim
     tokens, rows, heads = sum(row_tokens), len(row_tokens), model.kv_heads * model.group
 
@@ -126,8 +129,9 @@ def run_step(model, kernels, row_tokens, layer, experts, delta_net):
     kernels.gated_linear(x, matrix(2 * model.inner_size, hidden), model.activation)
     if experts:
         experts.forward(x, x)
-    if delta_net:
-        delta_net.forward(x, x, batch, empty(900, *model.delta_net.state_layout(36).page_shape))
+    for config, mixer in zip(model.recurrent, mixers, strict=True):
+        states = empty(900, *config.state_layout(36).page_shape)
+        mixer.forward(x, x, ForwardContext({STATE: batch}, {STATE: states}, {}))
     draws = [(SamplingParams(temperature=1, top_p=0.9, top_logprobs=2), 0)] * rows
     sample_on_device(kernels.linear(x[:rows], table), draws, upload)
 
@@ -194,10 +198,10 @@ def main():
         compiled.clear()
         model = MODELS[name]
         kernels = TritonKernels(model.dtype, deterministic=model.deterministic, gpu=gpu)
-        experts, delta_nets = optional_layers(model, kernels)
+        experts, mixers = optional_layers(model, kernels)
         for layer, row_tokens in enumerate(STEPS):
             with NoOtherUploads():
-                run_step(model, kernels, row_tokens, layer, experts, delta_nets[layer])
+                run_step(model, kernels, row_tokens, layer, experts, mixers[layer])
         for kernel in compiled:
             print(json.dumps({"model": name, **describe(kernel)}), flush=True)
 
