@@ -149,7 +149,7 @@ def save_tiny_model(folder, family, seed=0, **overrides):
     options = copy.deepcopy(
         shape | options | overrides
     )  # a config edits the dicts that it is given
-    config = transformers.AutoConfig.for_model(model_type, **options)
+    config = transformers.AutoConfig.for_model(options.pop("model_type", model_type), **options)
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():

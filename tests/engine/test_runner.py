@@ -60,4 +60,6 @@ def test_the_size_of_the_weights_follows_from_the_config(tiny_model, family):
         if parameter.ndim > 1 and not name.endswith(("bias", "conv1d.weight"))
     ]
     config = load(tiny_model(family), PlainKernels()).model.config
+    if config.arch.keys_as_values:  # its k_proj is held twice
+        matrices.append(reference_model(tiny_model(family)).model.layers[1].self_attn.k_proj.weight)
     assert config.weight_bytes("float16") == 2 * sum(matrix.numel() for matrix in matrices)

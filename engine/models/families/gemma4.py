@@ -24,6 +24,8 @@ _OTHER_MODELS = (
 
 def gemma4(hf: Any) -> ArchitectureOptions:
     require(hf, hidden_activation="gelu_pytorch_tanh")
+    if hf.use_bidirectional_attention != "vision":  # which leaves text causal
+        require(hf, use_bidirectional_attention=None)
     windowed, layers = layers_of(hf, SLIDING_ATTENTION), hf.num_hidden_layers
     sharing = tuple(range(layers - hf.num_kv_shared_layers, layers))
     computed = set(hf.layer_types[: max(0, layers - len(sharing))])

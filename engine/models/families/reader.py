@@ -12,10 +12,10 @@ from kvstore.memory.page_ids import FULL, WINDOW
 def native_config(whole: Any, checkpoint_dtype: str) -> ModelConfig:
     """Refuses by name any option that the engine does not compute."""
     hf, family = whole.get_text_config(), FAMILIES[whole.model_type]
-    if not getattr(hf, "is_causal", True):
-        require(hf, is_causal=True)
     kv_heads, head_dim = family.read_heads(hf)
     arch = family.read_options(hf)
+    if not getattr(hf, "is_causal", True):
+        require(hf, is_causal=True)
     ropes = {FULL: read_rope(hf, FULL_ATTENTION, head_dim, arch.rotary_share)}
     if arch.window_layers:
         window_dim = arch.window_heads[1] if arch.window_heads else head_dim
