@@ -7,8 +7,10 @@ from typing import NewType, Protocol, TypeAlias, cast
 from wire.errors import StartupError
 
 Team = NewType("Team", object)
-# panels, bias, dtype, out_size, in_size, gated
-MatrixFields: TypeAlias = tuple[int, int, int, int, int, bool]
+# kind, has_zeros, group_size, input_order
+QuantizationFields: TypeAlias = tuple[int, bool, int, int]
+# panels, bias, dtype, out_size, in_size, gated, quantization
+MatrixFields: TypeAlias = tuple[int, int, int, int, int, bool, QuantizationFields]
 # memory, dtype, pages, kv_heads, layers, page_size, head_dim, layer
 PoolFields: TypeAlias = tuple[int, int, int, int, int, int, int, int]
 # row_starts, context_tokens, page_tables, rows, table_pages
@@ -28,11 +30,13 @@ class Compiled(Protocol):
 
     def cpu_is_supported(self) -> bool: ...
 
-    def panel_columns(self) -> int: ...
+    def packed_bytes(self, matrix: MatrixFields, /) -> int: ...
 
     def start_team(self, threads: int, /) -> Team: ...
 
-    def pack(self, team: Team, matrix: MatrixFields, weight: int, /) -> None: ...
+    def pack(
+        self, team: Team, matrix: MatrixFields, values: int, scales: int, zeros: int, /
+    ) -> None: ...
 
     def embed(self, table: MatrixFields, token_ids: int, out: int, tokens: int, /) -> None: ...
 
@@ -95,6 +99,7 @@ class Compiled(Protocol):
         out: int,
         tokens: int,
         experts_per_token: int,
+        activation: int,
         /,
     ) -> None: ...
 

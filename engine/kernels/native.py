@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from engine.batch import Batch
-from engine.kernels.compiled import Compiled, MatrixFields, PoolFields, RowsFields, Team
+from engine.kernels.compiled import (
+    Compiled,
+    MatrixFields,
+    PoolFields,
+    QuantizationFields,
+    RowsFields,
+    Team,
+)
 from engine.kernels.delta import DeltaWeights
 from engine.kernels.experts import ClampedGlu, Expert, ExpertActivation, LoopedBank, LoopedExperts
 from engine.kernels.interface import Activation, DenseLayer, DenseStack, HeadNorm, Rotation
@@ -18,7 +25,8 @@ from kvstore.memory.buffers import private_memory
 
 # As in csrc/kernels.h.
 _DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
-_ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
+_ACTIVATIONS = {"silu": 0, "gelu_tanh": 1, "relu2": 2}
+_KINDS = {"fp8": 1, "int4": 2, "mxfp4": 3}
 _LINE_BYTES = 64
 
 _ARENA_BYTES = 64 << 20
@@ -31,7 +39,7 @@ class NativeMatrix(NamedTuple):
     in_size: int
     fields: MatrixFields
     # What the addresses in `fields` point into.
-    owners: tuple[Tensor, Tensor | None]
+    owners: tuple[Tensor | None, ...]
 
 
 class NativeBank(NamedTuple):
@@ -66,23 +74,27 @@ class NativeExperts:
         (gate_up, down), activation = bank.looped.matrices[0], bank.looped.activation
         clamped = activation if isinstance(activation, ClampedGlu) else None
         tokens, choices = len(chosen), chosen.numel()
-        if activation in ("gelu_tanh", "relu2") or (clamped and choices > _MOST_CLAMPED_ROWS):
+        if clamped and choices > _MOST_CLAMPED_ROWS:
             return self._looped.mix(x, bank.looped, chosen, shares)
         chosen_at = _address(chosen, choices, torch.int64)
 
-        def multiply(matrices: bytes, source: int, shares_at: int, out: Tensor) -> Tensor:
+        def multiply(
+            matrices: bytes, source: int, shares_at: int, out: Tensor, fused: int
+        ) -> Tensor:
+            arrays = source, chosen_at, shares_at, out.data_ptr()
             self._module.grouped_linear(
-                self._team, matrices, source, chosen_at, shares_at, out.data_ptr(), *chosen.shape
+                self._team, matrices, *arrays, tokens, chosen.shape[1], fused
             )
             return out
 
         source = _address(x, tokens * gate_up.in_size)
-        inner = multiply(bank.gate_ups, source, 0, x.new_empty(choices, gate_up.out_size))
+        fused = 0 if isinstance(activation, ClampedGlu) else _ACTIVATIONS[activation]
+        inner = multiply(bank.gate_ups, source, 0, x.new_empty(choices, gate_up.out_size), fused)
         # This gate stays in torch, since another exp would not round as the stored pages' did.
         if clamped:
             inner = clamped.apply(inner)
         source = _address(inner, choices * down.in_size)
-        return multiply(bank.downs, source, _address(shares, choices), torch.empty_like(x))
+        return multiply(bank.downs, source, _address(shares, choices), torch.empty_like(x), 0)
 
 
 class NativeDelta:
@@ -320,16 +332,23 @@ class NativeKernels:
         )
 
     def _pack(self, weight: Weight, bias: Tensor | None, gated: bool) -> NativeMatrix:
-        if isinstance(weight, QuantizedWeight):
-            weight = weight.dequantize()
         rows, in_size = weight.shape
         out_size = rows // 2 if gated else rows
-        padded_rows = rows + -rows % self._module.panel_columns()
-        panels = self._allocate(padded_rows * weight[0].nbytes)
+        if isinstance(weight, QuantizedWeight):
+            dtype, order = weight.scales.dtype, weight.input_order
+            quantization, sources = _quantized_fields(weight)
+        else:
+            dtype, order = weight.dtype, None
+            quantization, sources = (
+                (0, False, 0, 0),
+                (_address(weight, rows * in_size, dtype), 0, 0),
+            )
         bias_address = 0 if bias is None else _address(bias, rows)
-        fields = (panels.data_ptr(), bias_address, _DTYPES[weight.dtype], out_size, in_size, gated)
-        self._module.pack(self._team, fields, _address(weight, rows * in_size, weight.dtype))
-        return NativeMatrix(out_size, in_size, fields, (panels, bias))
+        form = bias_address, _DTYPES[dtype], out_size, in_size, gated, quantization
+        panels = self._allocate(self._module.packed_bytes((0, *form)))
+        fields = (panels.data_ptr(), *form)
+        self._module.pack(self._team, fields, *sources)
+        return NativeMatrix(out_size, in_size, fields, (panels, bias, order))
 
     def _allocate(self, size_bytes: int) -> Tensor:
         """Memory on huge pages, which matrices share because many are smaller than one."""
@@ -348,6 +367,23 @@ def _address(tensor: Tensor, elements: int, dtype: torch.dtype = torch.float32) 
             f"with shape {tuple(tensor.shape)} and strides {tensor.stride()}"
         )
     return tensor.data_ptr()
+
+
+def _quantized_fields(weight: QuantizedWeight) -> tuple[QuantizationFields, tuple[int, int, int]]:
+    """With the addresses of its codes, scales and zeros."""
+    (rows, in_size), zeros, order = weight.shape, weight.zeros, weight.input_order
+    group_size = min(weight.group_size, in_size)
+    if group_size < 1 or (group_size % 2 and weight.kind != "fp8"):
+        raise ValueError(f"expected groups of whole bytes, but got {group_size} codes")
+    if order is not None and not torch.equal(order.sort().values, torch.arange(in_size)):
+        raise ValueError(f"expected an order that names each of {in_size} inputs once")
+    scales = rows * -(-in_size // group_size)
+    order_at = 0 if order is None else _address(order, in_size, torch.int64)
+    return (_KINDS[weight.kind], zeros is not None, group_size, order_at), (
+        _address(weight.codes, weight.codes.numel(), torch.uint8),
+        _address(weight.scales, scales, weight.scales.dtype),
+        0 if zeros is None else _address(zeros, scales, torch.uint8),
+    )
 
 
 def _pool_fields(pool: Tensor, layer: int) -> PoolFields:

@@ -12,8 +12,11 @@ from engine.kernels.delta import PlainDelta
 from engine.kernels.experts import LoopedExperts
 from engine.kernels.interface import Activation, DenseLayer, HeadNorm, Rotation
 from engine.kernels.mamba import PlainMamba
-from engine.kernels.weight import QuantizedWeight, Weight
+from engine.kernels.weight import QuantizedWeight, Weight, select_rows
 from wire.keys import pages_for
+
+# Dequantised at once: few enough to stay in a CPU's cache until they are multiplied.
+_SLAB_WEIGHTS = 1 << 19
 
 
 class PlainMatrix(NamedTuple):
@@ -21,9 +24,30 @@ class PlainMatrix(NamedTuple):
     bias: Tensor | None
 
 
+class PlainCodes(NamedTuple):
+    weight: QuantizedWeight
+    bias: Tensor | None
+
+    def rows(self, numbers: Tensor) -> Tensor:
+        """In float32, with a column for each element of x in turn."""
+        picked = select_rows(self.weight, numbers)
+        assert isinstance(picked, QuantizedWeight)
+        rows, order = picked.dequantize(), picked.input_order
+        return rows if order is None else torch.empty_like(rows).index_copy_(1, order, rows)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        outputs, inputs = self.weight.shape
+        slabs = torch.arange(outputs).split(max(1, _SLAB_WEIGHTS // inputs))
+        out = torch.cat([functional.linear(x, self.rows(slab)) for slab in slabs], -1)
+        return out if self.bias is None else out.add_(self.bias)
+
+
+PlainPacked = PlainMatrix | PlainCodes
+
+
 class PlainKernels:
     @property
-    def experts(self) -> LoopedExperts[PlainMatrix]:
+    def experts(self) -> LoopedExperts[PlainPacked]:
         return LoopedExperts(self)
 
     @property
@@ -34,27 +58,30 @@ class PlainKernels:
     def mamba(self) -> PlainMamba:
         return PlainMamba()
 
-    def pack(self, weight: Weight, bias: Tensor | None) -> PlainMatrix:
+    def pack(self, weight: Weight, bias: Tensor | None) -> PlainPacked:
         if isinstance(weight, QuantizedWeight):
-            weight = weight.dequantize()
+            return PlainCodes(weight, bias)
         # Few CPUs multiply 16-bit floats natively, and widening once is exact.
         return PlainMatrix(weight.float(), bias)
 
-    def pack_gated(self, gate_up: Weight, bias: Tensor | None) -> PlainMatrix:
+    def pack_gated(self, gate_up: Weight, bias: Tensor | None) -> PlainPacked:
         return self.pack(gate_up, bias)
 
-    def fuse(self, layers: Sequence[DenseLayer[PlainMatrix]]) -> None:
+    def fuse(self, layers: Sequence[DenseLayer[PlainPacked]]) -> None:
         """The reference runs each layer as its model has it."""
 
-    def embed(self, token_ids: Tensor, table: PlainMatrix) -> Tensor:
-        return table.weight[token_ids]
+    def embed(self, token_ids: Tensor, table: PlainPacked) -> Tensor:
+        return table.rows(token_ids) if isinstance(table, PlainCodes) else table.weight[token_ids]
 
-    def linear(self, x: Tensor, matrix: PlainMatrix, residual: Tensor | None = None) -> Tensor:
-        out = functional.linear(x, matrix.weight, matrix.bias)
+    def linear(self, x: Tensor, matrix: PlainPacked, residual: Tensor | None = None) -> Tensor:
+        if isinstance(matrix, PlainCodes):
+            out = matrix.multiply(x)
+        else:
+            out = functional.linear(x, matrix.weight, matrix.bias)
         return out if residual is None else out + residual
 
     def gated_linear(
-        self, x: Tensor, matrix: PlainMatrix, activation: Activation = "silu"
+        self, x: Tensor, matrix: PlainPacked, activation: Activation = "silu"
     ) -> Tensor:
         gate, up = self.linear(x, matrix).chunk(2, dim=-1)
         if activation == "gelu_tanh":

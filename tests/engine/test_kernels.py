@@ -334,12 +334,13 @@ def test_results_depend_on_neither_batch_nor_threads(native, module, dtype, thre
     assert torch.equal(attend(kernels, queries, rows, pool), torch.cat(parts))
 
 
-def random_bank(kernels, dtype, count, hidden, inner, clamped=None):
+def random_bank(kernels, dtype, count, hidden, inner, activation="silu"):
+    rows = inner if activation == "relu2" else 2 * inner
     experts = [
-        Expert(random_weight(2 * inner, hidden, dtype), random_weight(hidden, inner, dtype))
+        Expert(random_weight(rows, hidden, dtype), random_weight(hidden, inner, dtype))
         for _ in range(count)
     ]
-    return kernels.experts.pack(experts, count, clamped or "silu")
+    return kernels.experts.pack(experts, count, activation)
 
 
 @each_dtype
@@ -349,12 +350,12 @@ def random_bank(kernels, dtype, count, hidden, inner, clamped=None):
     st.integers(1, 9),
     st.integers(1, 4),
     st.integers(1, 70),
-    st.sampled_from([None, ClampedGlu(1.702, 1.5)]),
+    st.sampled_from(["silu", "gelu_tanh", "relu2", ClampedGlu(1.702, 1.5)]),
 )
 def test_compiled_experts_equal_the_loop_to_the_bit(
-    native, dtype, tokens, count, per_token, size, clamped
+    native, dtype, tokens, count, per_token, size, activation
 ):
-    bank, x = random_bank(native, dtype, count, size, 21, clamped), torch.randn(tokens, size)
+    bank, x = random_bank(native, dtype, count, size, 21, activation), torch.randn(tokens, size)
     # A router never names an expert twice, but the kernel must not count on that.
     routing = torch.randint(count, (tokens, per_token)), torch.rand(tokens, per_token)
     expected = LoopedExperts(native).mix(x, bank.looped, *routing)

@@ -9,19 +9,19 @@ static Status run_layer(Team *team, DenseStack *call, const DenseLayer *layer, f
     float *x = call->x;
     int64_t tokens = call->rotate.tokens, size = layer->qkv.in_size;
     rms_norm(team, &(Norm){x, layer->attention_norm, normed, tokens, size, layer->eps});
-    linear(team, &(Linear){.matrix = layer->qkv, .x = normed, .out = wide, .tokens = tokens});
+    Status status = linear(team, &(Linear){layer->qkv, normed, .out = wide, .tokens = tokens});
     call->rotate.query_weight = layer->query_weight;
     call->rotate.key_weight = layer->key_weight;
     call->rotate.eps = layer->eps;
-    Status status = rotate_and_store(team, &call->rotate);
+    if (status == OK) status = rotate_and_store(team, &call->rotate);
     if (status == OK) status = attend(team, &call->attention);
+    if (status == OK) status = linear(team, &(Linear){layer->output, wide, x, x, .tokens = tokens});
     if (status != OK) return status;
-    linear(team, &(Linear){layer->output, wide, .residual = x, .out = x, .tokens = tokens});
 
     rms_norm(team, &(Norm){x, layer->mlp_norm, normed, tokens, size, layer->eps});
-    linear(team, &(Linear){layer->gate_up, normed, NULL, wide, tokens, layer->activation});
-    linear(team, &(Linear){layer->down, wide, .residual = x, .out = x, .tokens = tokens});
-    return OK;
+    status = linear(team, &(Linear){layer->gate_up, normed, NULL, wide, tokens, layer->activation});
+    if (status == OK) status = linear(team, &(Linear){layer->down, wide, x, x, .tokens = tokens});
+    return status;
 }
 
 Status run_dense_stack(Team *team, const DenseStack *given) {

@@ -26,24 +26,27 @@ INLINE void add_share(const float *y, float share, float *out, int64_t size) {
 }
 
 // Both of these take the sorted choices from `first` on, which are all of the matrix's expert.
-static void gather_and_multiply(Team *team, const GroupedLinear *call, const Matrix *matrix,
-                                const int64_t *choices, int64_t first, int64_t rows, float *x) {
+static Status gather_and_multiply(Team *team, const GroupedLinear *call, const Matrix *matrix,
+                                  const int64_t *choices, int64_t first, int64_t rows, float *x) {
     int64_t size = matrix->in_size;
     for (int64_t i = 0; i < rows; i++) {
         int64_t token = choices[first + i] / call->experts_per_token;
         memcpy(x + i * size, call->x + token * size, size * sizeof(float));
     }
-    linear(team, &(Linear){*matrix, x, NULL, call->out + first * matrix->out_size, rows, SILU});
+    float *out = call->out + first * matrix->out_size;
+    return linear(team, &(Linear){*matrix, x, NULL, out, rows, call->activation});
 }
 
-static SIMD void multiply_and_add(Team *team, const GroupedLinear *call, const Matrix *matrix,
-                                  const int64_t *choices, int64_t first, int64_t rows, float *y) {
+static SIMD Status multiply_and_add(Team *team, const GroupedLinear *call, const Matrix *matrix,
+                                    const int64_t *choices, int64_t first, int64_t rows, float *y) {
     int64_t size = matrix->out_size;
-    linear(team, &(Linear){*matrix, call->x + first * matrix->in_size, NULL, y, rows, SILU});
-    for (int64_t i = 0; i < rows; i++) {
+    const float *x = call->x + first * matrix->in_size;
+    Status status = linear(team, &(Linear){*matrix, x, NULL, y, rows, call->activation});
+    for (int64_t i = 0; status == OK && i < rows; i++) {
         int64_t choice = choices[first + i], token = choice / call->experts_per_token;
         add_share(y + i * size, call->shares[choice], call->out + token * size, size);
     }
+    return status;
 }
 
 Status grouped_linear(Team *team, const GroupedLinear *call) {
@@ -63,8 +66,8 @@ Status grouped_linear(Team *team, const GroupedLinear *call) {
         if (call->shares) memset(call->out, 0, call->tokens * matrices->out_size * sizeof(float));
         for (int64_t expert = 0, start = 0, rows; expert < call->experts; expert++)
             // Tokens that name an expert twice could make its list longer than the scratch.
-            for (; (rows = least(ends[expert] - start, call->tokens)); start += rows)
-                (call->shares ? multiply_and_add : gather_and_multiply)(
+            for (; status == OK && (rows = least(ends[expert] - start, call->tokens)); start += rows)
+                status = (call->shares ? multiply_and_add : gather_and_multiply)(
                     team, call, &matrices[expert], choices, start, rows, scratch);
     }
     free(scratch);

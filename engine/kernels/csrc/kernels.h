@@ -7,7 +7,9 @@
 #include "team.h"
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT8 } Dtype;
-typedef enum { SILU, GELU_TANH } Activation;
+// The first two are a gated matrix's. RELU2, the square of ReLU, is for one without a gate.
+typedef enum { SILU, GELU_TANH, RELU2 } Activation;
+typedef enum { UNQUANTIZED, FP8, INT4, MXFP4 } Kind;
 
 // setup.py builds these sources twice: with LANES as 8 for AVX2, and as 16 for AVX-512.
 enum { PANEL = 2 * LANES, LINE_BYTES = 64 };
@@ -17,14 +19,24 @@ static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// As in weight.py.
+typedef struct {
+    Kind kind;
+    int has_zeros;
+    int64_t group_size;          // at most in_size
+    const int64_t *input_order;  // NULL, or the element of x that each input stands for
+} Quantization;
+
 // Weights as [panel][in_size][PANEL], padded with zeros. A panel holds PANEL outputs, or, in a
-// gated matrix, the gates of LANES outputs and then their up projections.
+// gated matrix, the gates of LANES outputs and then their up projections. codes.h has the layout
+// of quantised ones.
 typedef struct {
     char *panels;
     const float *bias;  // NULL, or one value for each row of the unpacked weight
-    Dtype dtype;
+    Dtype dtype;        // of the weights, or of their scales
     int64_t out_size, in_size;
     int gated;
+    Quantization quantization;
 } Matrix;
 
 static inline int64_t panel_outputs(const Matrix *matrix) { return matrix->gated ? LANES : PANEL; }
@@ -63,7 +75,7 @@ typedef struct {
     const float *x, *residual;  // `residual` is NULL or may be `out`
     float *out;
     int64_t tokens;
-    Activation activation;  // of a gated matrix
+    Activation activation;
 } Linear;
 
 typedef struct {
@@ -117,13 +129,14 @@ typedef struct {
 // for each entry of `chosen`, sorted by expert. With them it is the other way round: a token gets
 // the sum of its products, each times its share, in the order of the experts.
 typedef struct {
-    const Matrix *matrices;  // one for each expert, and all of one shape; a gate is SiLU
+    const Matrix *matrices;  // one for each expert, and all of one shape
     int64_t experts;
     const float *x;
     const int64_t *chosen;  // [token][experts_per_token], as `shares` is
     const float *shares;
     float *out;
     int64_t tokens, experts_per_token;
+    Activation activation;
 } GroupedLinear;
 
 // This and the next are as in delta.py.
@@ -151,10 +164,15 @@ typedef struct {
 
 typedef enum { OK, OUT_OF_RANGE, OUT_OF_MEMORY } Status;
 
-// `weight` is [out_size, in_size], or for a gated matrix two of those.
-void pack(Team *team, const Matrix *matrix, const char *weight);
+// [out_size, in_size], or for a gated matrix two of those. Quantised, it is as in weight.py.
+typedef struct {
+    const char *values, *scales, *zeros;
+} Unpacked;
+
+int64_t packed_bytes(const Matrix *matrix);
+void pack(Team *team, const Matrix *matrix, const Unpacked *weight);
 Status embed(const Matrix *table, const int64_t *token_ids, int64_t tokens, float *out);
-void linear(Team *team, const Linear *call);
+Status linear(Team *team, const Linear *call);
 void rms_norm(Team *team, const Norm *call);
 Status rotate_and_store(Team *team, const Rotate *call);
 Status attend(Team *team, const Attention *call);

@@ -1,4 +1,7 @@
 // x @ weight.T for any number of tokens, with the bias, the gate and the residual fused in.
+#include <stdlib.h>
+
+#include "codes.h"
 #include "tile.h"
 
 // A task's slice of weights and the next one stay in L2 while its tokens pass over them.
@@ -34,6 +37,9 @@ INLINE void finish(const Linear *call, const float *sums, int64_t token, int64_t
         if (matrix->gated) {
             sums += LANES;
             y = activate(call->activation, y) * biased(matrix, sums, size + i, end - i);
+        } else if (call->activation == RELU2) {
+            y = larger(splat(0), y);
+            y *= y;
         }
         if (call->residual) y += load_some(call->residual + token * size + i, end - i);
         store_some(call->out + token * size + i, y, end - i);
@@ -59,6 +65,32 @@ static SIMD __attribute__((noinline)) void multiply(Dtype dtype, int64_t rows, i
     WITH_CONSTANT_DTYPE(dtype, multiply_panels, rows, panels, *tile);
 }
 
+// A task's weights from input `k` on, as floats. Returns their type.
+INLINE Dtype aim_at_floats(const Job *job, int64_t first_panel, int64_t panels, int64_t tokens,
+                           int64_t k, Tile *tile) {
+    const Matrix *matrix = &job->call.matrix;
+    int64_t k_bytes = PANEL * dtype_bytes(matrix->dtype);
+    tile->panel = matrix->panels + first_panel * panel_bytes(matrix) + k * k_bytes;
+    tile->panel_stride_bytes = panel_bytes(matrix);
+    // Each tile fetches its part of the next slice, so memory and arithmetic overlap evenly.
+    bool last = k + tile->depth == matrix->in_size;
+    tile->ahead_bytes = last ? panels * panel_bytes(matrix) - k * k_bytes : tile->depth * k_bytes;
+    tile->ahead_step_bytes = ceil_div(k_bytes, ceil_div(tokens, TILE_ROWS));
+    if (tokens <= STREAMING_TOKENS) tile->ahead_bytes = STREAMING_AHEAD_BYTES;
+    return matrix->dtype;
+}
+
+// Likewise, by way of `floats`. The task's tokens share the cost of that.
+INLINE Dtype aim_at_codes(const Matrix *matrix, int64_t first_panel, int64_t panels, int64_t k,
+                          float *floats, Tile *tile) {
+    for (int64_t i = 0; i < panels; i += STRIP_PANELS)
+        dequantize_strip(matrix, (first_panel + i) / STRIP_PANELS, k, tile->depth,
+                         floats + i * tile->depth * PANEL);
+    tile->panel = (const char *)floats;
+    tile->panel_stride_bytes = tile->depth * PANEL * sizeof(float);
+    return FLOAT32;
+}
+
 static SIMD void linear_task(const void *argument, int64_t task, int member) {
     (void)member;
     const Job *job = argument;
@@ -68,28 +100,23 @@ static SIMD void linear_task(const void *argument, int64_t task, int member) {
     int64_t first_panel = task % job->column_tasks * job->task_panels;
     int64_t tokens = least(job->task_tokens, call->tokens - first_token);
     int64_t panels = least(job->task_panels, panel_count(matrix) - first_panel);
-    int64_t tiles = ceil_div(tokens, TILE_ROWS), k_bytes = PANEL * dtype_bytes(matrix->dtype);
+    int64_t tiles = ceil_div(tokens, TILE_ROWS);
 
     _Alignas(LINE_BYTES) float sums[TASK_TOKENS * TASK_PANELS * PANEL];
-    Tile tile = {
-        .row_stride = matrix->in_size,
-        .panel_stride_bytes = panel_bytes(matrix),
-        .sums_stride = panels * PANEL,
-        .ahead_step_bytes = ceil_div(k_bytes, tiles),
-    };
+    _Alignas(LINE_BYTES) float floats[SLICE_DEPTH * TASK_PANELS * PANEL];
+    Tile tile = {.row_stride = matrix->in_size, .sums_stride = panels * PANEL};
     for (int64_t k = 0; k < matrix->in_size; k += job->slice_depth) {
         tile.depth = least(job->slice_depth, matrix->in_size - k);
-        tile.panel = matrix->panels + first_panel * panel_bytes(matrix) + k * k_bytes;
         tile.resume = k > 0;
         bool last = k + tile.depth == matrix->in_size;
-        // Each tile fetches its part of the next slice, so memory and arithmetic overlap evenly.
-        tile.ahead_bytes = last ? panels * panel_bytes(matrix) - k * k_bytes : tile.depth * k_bytes;
-        if (tokens <= STREAMING_TOKENS) tile.ahead_bytes = STREAMING_AHEAD_BYTES;
+        Dtype dtype = matrix->quantization.kind
+                          ? aim_at_codes(matrix, first_panel, panels, k, floats, &tile)
+                          : aim_at_floats(job, first_panel, panels, tokens, k, &tile);
         for (int64_t i = 0, token = 0; i < tiles; i++) {
             int64_t rows = ceil_div(tokens - token, tiles - i);
             tile.x = call->x + (first_token + token) * matrix->in_size + k;
             tile.sums = sums + token * tile.sums_stride;
-            multiply(matrix->dtype, rows, panels, &tile);
+            multiply(dtype, rows, panels, &tile);
             tile.ahead_bytes += tile.depth * tile.ahead_step_bytes;
             for (int64_t row = 0; last && row < rows; row++)
                 finish(call, tile.sums + row * tile.sums_stride, first_token + token + row,
@@ -99,8 +126,22 @@ static SIMD void linear_task(const void *argument, int64_t task, int member) {
     }
 }
 
-void linear(Team *team, const Linear *call) {
-    if (!call->tokens) return;
+// For so few tokens that their sums fit in registers, where quantised weights can then stay too.
+static SIMD void strip_task(const void *argument, int64_t strip, int member) {
+    (void)member;
+    const Linear *call = argument;
+    _Alignas(LINE_BYTES) float sums[PAIRED_ROWS * STRIP];
+    multiply_strip(&call->matrix, strip, call->x, call->tokens, sums);
+    for (int64_t token = 0; token < call->tokens; token++)
+        finish(call, sums + token * STRIP, token, strip * STRIP_PANELS, STRIP_PANELS);
+}
+
+static void run_linear(Team *team, const Linear *call) {
+    bool quantized = call->matrix.quantization.kind;
+    if (quantized && call->tokens <= PAIRED_ROWS) {
+        team_run(team, strip_task, call, strip_count(&call->matrix));
+        return;
+    }
     int64_t depth = call->matrix.in_size, row_tasks = ceil_div(call->tokens, TASK_TOKENS);
     Job job = {
         .call = *call,
@@ -109,6 +150,29 @@ void linear(Team *team, const Linear *call) {
         .task_panels = row_tasks == 1 ? TILE_PANELS : TASK_PANELS,
         .slice_depth = ceil_div(depth, ceil_div(depth, SLICE_DEPTH)),
     };
+    if (quantized) job.slice_depth += job.slice_depth % 2;
     job.column_tasks = ceil_div(panel_count(&call->matrix), job.task_panels);
     team_run(team, linear_task, &job, ceil_div(call->tokens, job.task_tokens) * job.column_tasks);
+}
+
+static void reorder_task(const void *argument, int64_t token, int member) {
+    (void)member;
+    const Linear *call = argument;
+    const int64_t *order = call->matrix.quantization.input_order;
+    int64_t size = call->matrix.in_size;
+    for (int64_t k = 0; k < size; k++) call->out[token * size + k] = call->x[token * size + order[k]];
+}
+
+Status linear(Team *team, const Linear *call) {
+    if (!call->tokens) return OK;
+    Linear ordered = *call;
+    float *x = NULL;
+    if (call->matrix.quantization.input_order) {
+        if (!(x = malloc(call->tokens * call->matrix.in_size * sizeof *x))) return OUT_OF_MEMORY;
+        team_run(team, reorder_task, &(Linear){call->matrix, .x = call->x, .out = x}, call->tokens);
+        ordered.x = x;
+    }
+    run_linear(team, &ordered);
+    free(x);
+    return OK;
 }

@@ -8,9 +8,11 @@
 #include "lanes.h"
 #include "mamba.h"
 
-#define MATRIX_FORMAT "(O&O&illp)"
-#define MATRIX_FIELDS(m) \
-    ADDRESS((m).panels), ADDRESS((m).bias), &(m).dtype, &(m).out_size, &(m).in_size, &(m).gated
+#define MATRIX_FORMAT "(O&O&illp(iplO&))"
+#define MATRIX_FIELDS(m)                                                                         \
+    ADDRESS((m).panels), ADDRESS((m).bias), &(m).dtype, &(m).out_size, &(m).in_size, &(m).gated, \
+        &(m).quantization.kind, &(m).quantization.has_zeros, &(m).quantization.group_size,       \
+        ADDRESS((m).quantization.input_order)
 #define POOL_FORMAT "(O&illllll)"
 #define POOL_FIELDS(p)                                                                      \
     ADDRESS((p).memory), &(p).dtype, &(p).pages, &(p).kv_heads, &(p).layers, &(p).page_size, \
@@ -45,8 +47,10 @@ static PyObject *py_cpu_is_supported(PyObject *Py_UNUSED(module), PyObject *Py_U
     return PyBool_FromLong(CPU_IS_SUPPORTED);
 }
 
-static PyObject *py_panel_columns(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
-    return PyLong_FromLong(PANEL);
+static PyObject *py_packed_bytes(PyObject *Py_UNUSED(module), PyObject *args) {
+    Matrix matrix;
+    if (!PyArg_ParseTuple(args, MATRIX_FORMAT, MATRIX_FIELDS(matrix))) return NULL;
+    return PyLong_FromLong(packed_bytes(&matrix));
 }
 
 static void stop_team(PyObject *capsule) { team_stop(PyCapsule_GetPointer(capsule, NULL)); }
@@ -65,11 +69,11 @@ static PyObject *py_start_team(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *py_pack(PyObject *Py_UNUSED(module), PyObject *args) {
     Team *team;
     Matrix matrix;
-    const char *weight;
-    if (!PyArg_ParseTuple(args, "O&" MATRIX_FORMAT "O&", to_team, &team, MATRIX_FIELDS(matrix),
-                          ADDRESS(weight)))
+    Unpacked weight;
+    if (!PyArg_ParseTuple(args, "O&" MATRIX_FORMAT "O&O&O&", to_team, &team, MATRIX_FIELDS(matrix),
+                          ADDRESS(weight.values), ADDRESS(weight.scales), ADDRESS(weight.zeros)))
         return NULL;
-    WITHOUT_GIL(pack(team, &matrix, weight));
+    WITHOUT_GIL(pack(team, &matrix, &weight));
     Py_RETURN_NONE;
 }
 
@@ -89,12 +93,13 @@ static PyObject *py_embed(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *py_linear(PyObject *Py_UNUSED(module), PyObject *args) {
     Team *team;
     Linear call;
+    Status status;
     if (!PyArg_ParseTuple(args, "O&" MATRIX_FORMAT "O&O&O&li", to_team, &team,
                           MATRIX_FIELDS(call.matrix), ADDRESS(call.x), ADDRESS(call.residual),
                           ADDRESS(call.out), &call.tokens, &call.activation))
         return NULL;
-    WITHOUT_GIL(linear(team, &call));
-    Py_RETURN_NONE;
+    WITHOUT_GIL(status = linear(team, &call));
+    return result(status, NULL);
 }
 
 static PyObject *py_rms_norm(PyObject *Py_UNUSED(module), PyObject *args) {
@@ -146,9 +151,10 @@ static PyObject *py_grouped_linear(PyObject *Py_UNUSED(module), PyObject *args) 
     GroupedLinear call;
     Py_ssize_t matrices_bytes;
     Status status;
-    if (!PyArg_ParseTuple(args, "O&y#O&O&O&O&ll", to_team, &team, &call.matrices, &matrices_bytes,
+    if (!PyArg_ParseTuple(args, "O&y#O&O&O&O&lli", to_team, &team, &call.matrices, &matrices_bytes,
                           ADDRESS(call.x), ADDRESS(call.chosen), ADDRESS(call.shares),
-                          ADDRESS(call.out), &call.tokens, &call.experts_per_token))
+                          ADDRESS(call.out), &call.tokens, &call.experts_per_token,
+                          &call.activation))
         return NULL;
     call.experts = matrices_bytes / sizeof(Matrix);
     WITHOUT_GIL(status = grouped_linear(team, &call));
@@ -227,7 +233,7 @@ static PyObject *py_run_dense_stack(PyObject *Py_UNUSED(module), PyObject *args)
 
 static PyMethodDef methods[] = {
     {"cpu_is_supported", py_cpu_is_supported, METH_NOARGS, NULL},
-    {"panel_columns", py_panel_columns, METH_NOARGS, NULL},
+    {"packed_bytes", py_packed_bytes, METH_VARARGS, NULL},
     {"start_team", py_start_team, METH_VARARGS, NULL},
     {"pack", py_pack, METH_VARARGS, NULL},
     {"embed", py_embed, METH_VARARGS, NULL},
