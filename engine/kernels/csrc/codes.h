@@ -53,13 +53,19 @@ typedef struct {
 
 typedef int16_t Shorts __attribute__((vector_size(sizeof(Halves))));
 
-// The values of codes are those of a lane's low four bits, whatever lies above them.
+// A lane's bytes belong to the four vectors in turn, and these read the low four bits of one byte.
+// int4_values gives a multiple of int4_unit, a power of two, if that saves it a shift.
 #if LANES == 8
 
-INLINE Vec int4_values(Bits codes) { return _mm256_cvtepi32_ps((__m256i)(codes & 15)); }
+INLINE float int4_unit(int byte) { return 1 << 8 * byte; }
 
-INLINE Vec mxfp4_values(Bits codes) {
-    // A lookup takes three bits. Those also follow the sign into the word, where the table undoes them.
+INLINE Vec int4_values(Bits codes, int byte) {
+    return _mm256_cvtepi32_ps((__m256i)(codes & 15 << 8 * byte));
+}
+
+INLINE Vec mxfp4_values(Bits codes, int byte) {
+    codes >>= 8 * byte;
+    // A lookup takes three bits. They follow the sign into the word too, so the table undoes them.
     Bits table = (Bits)(Vec){0, 0.5, 1, 1.5, 2, 3, 4, 6} ^ (Bits){0, 1, 2, 3, 4, 5, 6, 7} << 28;
     return (Vec)((Bits)_mm256_permutevar8x32_ps((Vec)table, (__m256i)codes) ^ codes << 28);
 }
@@ -70,14 +76,16 @@ INLINE Vec widen_bytes(const char *from) {
 
 #else
 
-INLINE Vec int4_values(Bits codes) {
+INLINE float int4_unit(int byte __attribute__((unused))) { return 1; }
+
+INLINE Vec int4_values(Bits codes, int byte) {
     Vec table = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    return _mm512_permutexvar_ps((__m512i)codes, table);
+    return _mm512_permutexvar_ps((__m512i)(codes >> 8 * byte), table);
 }
 
-INLINE Vec mxfp4_values(Bits codes) {
+INLINE Vec mxfp4_values(Bits codes, int byte) {
     Vec table = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6};
-    return _mm512_permutexvar_ps((__m512i)codes, table);
+    return _mm512_permutexvar_ps((__m512i)(codes >> 8 * byte), table);
 }
 
 INLINE Vec widen_bytes(const char *from) {
@@ -94,9 +102,10 @@ INLINE GroupScales read_typed_header(Dtype dtype, Decoding decoding, bool has_ze
         Vec scale = widen(dtype, header + i * LANES * dtype_bytes(dtype));
         Vec zero = has_zeros ? widen_bytes(zeros + i * LANES) : splat(INT4_MIDDLE);
         // FP8's bits are read as float16's, whose exponent has a bias that is larger by 8.
-        group.scales[i] = scale * (decoding == FROM_FP8 ? 256.0f : 1.0f);
-        group.offsets[i] = -zero;
-        if (decoding == FROM_INT4) group.offsets[i] *= scale;
+        float unit = decoding == FROM_FP8 ? 0x1p-8f : decoding == FROM_MXFP4 ? 1 : int4_unit(i);
+        group.scales[i] = scale * (1 / unit);
+        if (decoding == FROM_INT4) group.offsets[i] = -zero * scale;
+        else group.offsets[i] = -zero * unit;
     }
     return group;
 }
@@ -123,10 +132,10 @@ INLINE Vec decode(Decoding decoding, const GroupScales *group, const char *step,
         Shorts halves = (vector % 2 ? pairs : pairs << 8) >> 1 & (int16_t)0xBF80;
         return INTRINSIC(cvtph_ps)((Halves)halves) * scale;
     }
-    Bits codes = (Bits)load((const float *)step) >> (8 * vector + 4 * k);
-    if (decoding == FROM_MXFP4) return mxfp4_values(codes) * scale;
-    if (decoding == FROM_INT4) return fmadd(int4_values(codes), scale, offset);
-    return (int4_values(codes) + offset) * scale;
+    Bits codes = (Bits)load((const float *)step) >> 4 * k;
+    if (decoding == FROM_MXFP4) return mxfp4_values(codes, vector) * scale;
+    if (decoding == FROM_INT4) return fmadd(int4_values(codes, vector), scale, offset);
+    return (int4_values(codes, vector) + offset) * scale;
 }
 
 // `rows` is at most PAIRED_ROWS, and `sums` is [rows][STRIP].

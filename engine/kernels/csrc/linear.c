@@ -8,6 +8,9 @@
 enum { TASK_TOKENS = 16 * TILE_ROWS, TASK_PANELS = 4, SLICE_DEPTH = 768 };
 // Up to this many tokens wait on memory alone, which a short lead serves best.
 enum { STREAMING_TOKENS = 2, STREAMING_AHEAD_BYTES = 1024 };
+// Up to this many tokens take quantised weights straight from registers. More of them share a slice
+// that is dequantised once, and stays in L1.
+enum { FUSED_TOKENS = LANES == 8 ? PAIRED_ROWS : 2 * PAIRED_ROWS, DEQUANTIZED_DEPTH = 128 };
 
 typedef struct {
     Linear call;
@@ -65,32 +68,6 @@ static SIMD __attribute__((noinline)) void multiply(Dtype dtype, int64_t rows, i
     WITH_CONSTANT_DTYPE(dtype, multiply_panels, rows, panels, *tile);
 }
 
-// A task's weights from input `k` on, as floats. Returns their type.
-INLINE Dtype aim_at_floats(const Job *job, int64_t first_panel, int64_t panels, int64_t tokens,
-                           int64_t k, Tile *tile) {
-    const Matrix *matrix = &job->call.matrix;
-    int64_t k_bytes = PANEL * dtype_bytes(matrix->dtype);
-    tile->panel = matrix->panels + first_panel * panel_bytes(matrix) + k * k_bytes;
-    tile->panel_stride_bytes = panel_bytes(matrix);
-    // Each tile fetches its part of the next slice, so memory and arithmetic overlap evenly.
-    bool last = k + tile->depth == matrix->in_size;
-    tile->ahead_bytes = last ? panels * panel_bytes(matrix) - k * k_bytes : tile->depth * k_bytes;
-    tile->ahead_step_bytes = ceil_div(k_bytes, ceil_div(tokens, TILE_ROWS));
-    if (tokens <= STREAMING_TOKENS) tile->ahead_bytes = STREAMING_AHEAD_BYTES;
-    return matrix->dtype;
-}
-
-// Likewise, by way of `floats`. The task's tokens share the cost of that.
-INLINE Dtype aim_at_codes(const Matrix *matrix, int64_t first_panel, int64_t panels, int64_t k,
-                          float *floats, Tile *tile) {
-    for (int64_t i = 0; i < panels; i += STRIP_PANELS)
-        dequantize_strip(matrix, (first_panel + i) / STRIP_PANELS, k, tile->depth,
-                         floats + i * tile->depth * PANEL);
-    tile->panel = (const char *)floats;
-    tile->panel_stride_bytes = tile->depth * PANEL * sizeof(float);
-    return FLOAT32;
-}
-
 static SIMD void linear_task(const void *argument, int64_t task, int member) {
     (void)member;
     const Job *job = argument;
@@ -100,23 +77,28 @@ static SIMD void linear_task(const void *argument, int64_t task, int member) {
     int64_t first_panel = task % job->column_tasks * job->task_panels;
     int64_t tokens = least(job->task_tokens, call->tokens - first_token);
     int64_t panels = least(job->task_panels, panel_count(matrix) - first_panel);
-    int64_t tiles = ceil_div(tokens, TILE_ROWS);
+    int64_t tiles = ceil_div(tokens, TILE_ROWS), k_bytes = PANEL * dtype_bytes(matrix->dtype);
 
     _Alignas(LINE_BYTES) float sums[TASK_TOKENS * TASK_PANELS * PANEL];
-    _Alignas(LINE_BYTES) float floats[SLICE_DEPTH * TASK_PANELS * PANEL];
-    Tile tile = {.row_stride = matrix->in_size, .sums_stride = panels * PANEL};
+    Tile tile = {
+        .row_stride = matrix->in_size,
+        .panel_stride_bytes = panel_bytes(matrix),
+        .sums_stride = panels * PANEL,
+        .ahead_step_bytes = ceil_div(k_bytes, tiles),
+    };
     for (int64_t k = 0; k < matrix->in_size; k += job->slice_depth) {
         tile.depth = least(job->slice_depth, matrix->in_size - k);
+        tile.panel = matrix->panels + first_panel * panel_bytes(matrix) + k * k_bytes;
         tile.resume = k > 0;
         bool last = k + tile.depth == matrix->in_size;
-        Dtype dtype = matrix->quantization.kind
-                          ? aim_at_codes(matrix, first_panel, panels, k, floats, &tile)
-                          : aim_at_floats(job, first_panel, panels, tokens, k, &tile);
+        // Each tile fetches its part of the next slice, so memory and arithmetic overlap evenly.
+        tile.ahead_bytes = last ? panels * panel_bytes(matrix) - k * k_bytes : tile.depth * k_bytes;
+        if (tokens <= STREAMING_TOKENS) tile.ahead_bytes = STREAMING_AHEAD_BYTES;
         for (int64_t i = 0, token = 0; i < tiles; i++) {
             int64_t rows = ceil_div(tokens - token, tiles - i);
             tile.x = call->x + (first_token + token) * matrix->in_size + k;
             tile.sums = sums + token * tile.sums_stride;
-            multiply(dtype, rows, panels, &tile);
+            multiply(matrix->dtype, rows, panels, &tile);
             tile.ahead_bytes += tile.depth * tile.ahead_step_bytes;
             for (int64_t row = 0; last && row < rows; row++)
                 finish(call, tile.sums + row * tile.sums_stride, first_token + token + row,
@@ -126,22 +108,48 @@ static SIMD void linear_task(const void *argument, int64_t task, int member) {
     }
 }
 
-// For so few tokens that their sums fit in registers, where quantised weights can then stay too.
-static SIMD void strip_task(const void *argument, int64_t strip, int member) {
+// `sums` is [tokens][STRIP].
+INLINE void multiply_dequantized(const Matrix *matrix, int64_t strip, const float *x, int64_t tokens,
+                                 float *sums) {
+    _Alignas(LINE_BYTES) float panels[DEQUANTIZED_DEPTH * STRIP];
+    Tile tile = {.row_stride = matrix->in_size, .panel = (char *)panels, .sums_stride = STRIP};
+    for (int64_t k = 0; k < matrix->in_size; k += tile.depth) {
+        tile.depth = least(DEQUANTIZED_DEPTH, matrix->in_size - k);
+        tile.panel_stride_bytes = tile.depth * PANEL * sizeof(float);
+        tile.resume = k > 0;
+        dequantize_strip(matrix, strip, k, tile.depth, panels);
+        for (int64_t token = 0, rows; token < tokens; token += rows) {
+            rows = next_tile_rows(tokens - token);
+            tile.x = x + token * matrix->in_size + k;
+            tile.sums = sums + token * STRIP;
+            multiply(FLOAT32, rows, STRIP_PANELS, &tile);
+        }
+    }
+}
+
+static SIMD void quantized_task(const void *argument, int64_t task, int member) {
     (void)member;
-    const Linear *call = argument;
-    _Alignas(LINE_BYTES) float sums[PAIRED_ROWS * STRIP];
-    multiply_strip(&call->matrix, strip, call->x, call->tokens, sums);
-    for (int64_t token = 0; token < call->tokens; token++)
-        finish(call, sums + token * STRIP, token, strip * STRIP_PANELS, STRIP_PANELS);
+    const Job *job = argument;
+    const Linear *call = &job->call;
+    const Matrix *matrix = &call->matrix;
+    int64_t first_token = task / job->column_tasks * job->task_tokens;
+    int64_t strip = task % job->column_tasks;
+    int64_t tokens = least(job->task_tokens, call->tokens - first_token);
+    const float *x = call->x + first_token * matrix->in_size;
+
+    _Alignas(LINE_BYTES) float sums[TASK_TOKENS * STRIP];
+    if (tokens > FUSED_TOKENS) multiply_dequantized(matrix, strip, x, tokens, sums);
+    else
+        for (int64_t token = 0, rows; token < tokens; token += rows) {
+            rows = next_tile_rows(tokens - token);
+            multiply_strip(matrix, strip, x + token * matrix->in_size, rows, sums + token * STRIP);
+        }
+    for (int64_t i = 0; i < tokens; i++)
+        finish(call, sums + i * STRIP, first_token + i, strip * STRIP_PANELS, STRIP_PANELS);
 }
 
 static void run_linear(Team *team, const Linear *call) {
     bool quantized = call->matrix.quantization.kind;
-    if (quantized && call->tokens <= PAIRED_ROWS) {
-        team_run(team, strip_task, call, strip_count(&call->matrix));
-        return;
-    }
     int64_t depth = call->matrix.in_size, row_tasks = ceil_div(call->tokens, TASK_TOKENS);
     Job job = {
         .call = *call,
@@ -150,9 +158,10 @@ static void run_linear(Team *team, const Linear *call) {
         .task_panels = row_tasks == 1 ? TILE_PANELS : TASK_PANELS,
         .slice_depth = ceil_div(depth, ceil_div(depth, SLICE_DEPTH)),
     };
-    if (quantized) job.slice_depth += job.slice_depth % 2;
+    if (quantized) job.task_panels = STRIP_PANELS;
     job.column_tasks = ceil_div(panel_count(&call->matrix), job.task_panels);
-    team_run(team, linear_task, &job, ceil_div(call->tokens, job.task_tokens) * job.column_tasks);
+    int64_t tasks = ceil_div(call->tokens, job.task_tokens) * job.column_tasks;
+    team_run(team, quantized ? quantized_task : linear_task, &job, tasks);
 }
 
 static void reorder_task(const void *argument, int64_t token, int member) {
@@ -160,7 +169,8 @@ static void reorder_task(const void *argument, int64_t token, int member) {
     const Linear *call = argument;
     const int64_t *order = call->matrix.quantization.input_order;
     int64_t size = call->matrix.in_size;
-    for (int64_t k = 0; k < size; k++) call->out[token * size + k] = call->x[token * size + order[k]];
+    for (int64_t k = 0; k < size; k++)
+        call->out[token * size + k] = call->x[token * size + order[k]];
 }
 
 Status linear(Team *team, const Linear *call) {
