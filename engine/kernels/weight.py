@@ -7,8 +7,6 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-# Of MXFP4's codes, by their low three bits. The fourth is the sign.
-_E2M1_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 INT4_MIDDLE = 8
 
 
@@ -54,7 +52,10 @@ class QuantizedWeight:
             return self.codes.view(torch.float8_e4m3fn).float() * by_input(self.scales)
         nibbles = torch.stack([self.codes & 15, self.codes >> 4], 2).flatten(1)
         if self.kind == "mxfp4":
-            magnitudes = torch.tensor(_E2M1_MAGNITUDES, device=nibbles.device)
+            # 0, 0.5, 1, 1.5, 2, 3, 4 and 6, by a code's low three bits. The fourth is the sign.
+            # They are computed, because a CUDA graph cannot copy a table from the host.
+            low = torch.arange(8, device=nibbles.device)
+            magnitudes = torch.stack([low / 2, low - 2, 2 * low - 8]).amax(0)
             values = torch.cat([magnitudes, -magnitudes])[nibbles.int()]
         else:
             values = nibbles.float() - (INT4_MIDDLE if self.zeros is None else by_input(self.zeros))

@@ -1,5 +1,6 @@
 """Reads the tensors in a model's files."""
 
+import re
 import zlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -14,15 +15,24 @@ from engine.model_loader.weight_files import MERGE_ADAPTER, SAVE_AGAIN, weight_n
 from wire.errors import StartupError
 
 _WHOLE = (slice(None),)
-_FLOATS = ("BF16", "F16", "F32", "F64")  # as safetensors names them
+FLOATS = ("BF16", "F16", "F32", "F64")  # as safetensors names them
+
+# For KV and queries in FP8. The cache does without them.
+_ATTENTION_SCALES = re.compile(r"\.((k|v|kv|q|prob)_(scale|zero_point)|[kv]_proj\.output_scale)$")
 
 # Reads a part of one item of a tensor, given the item's index in the first dimension.
 Stack = Callable[[int, tuple[slice, ...]], torch.Tensor]
 
 
+class TensorInfo(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+
 class _Stored(NamedTuple):
     file: Path
     name: str
+    info: TensorInfo
 
 
 class Checkpoint:
@@ -42,9 +52,10 @@ class Checkpoint:
         self._files = [folder / name for name in weight_names(folder)]
         self._untaken: dict[str, _Stored] = {}
         for file in self._files:
-            for stored in _list_tensors(file):
+            for stored, info in _list_tensors(file).items():
                 if name := published_name(stored, tensor_prefix, skipped_prefixes):
-                    self._add(name, _Stored(file, stored))
+                    self._add(name, _Stored(file, stored, info))
+        self._all = dict(self._untaken)
 
     def __contains__(self, name: str) -> bool:
         return name in self._untaken
@@ -53,14 +64,25 @@ class Checkpoint:
         self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = _WHOLE
     ) -> torch.Tensor:
         """Reads only `part` of a tensor, whose whole must have `shape`."""
-        return self._read(self._allocate(name, shape, _FLOATS), part)
+        return self._read(self._allocate(name, shape, FLOATS), part)
 
-    def take_stack(
-        self, name: str, shape: tuple[int, ...], types: Sequence[str] = _FLOATS
-    ) -> Stack:
+    def take_stack(self, name: str, shape: tuple[int, ...]) -> Stack:
         """For a tensor that is too large to hold twice, such as a layer's experts."""
-        stored = self._allocate(name, shape, types)
+        stored = self._allocate(name, shape, FLOATS)
         return lambda index, part: self._read(stored, (slice(index, index + 1), *part))[0]
+
+    def info(self, name: str) -> TensorInfo | None:
+        """Whether or not the tensor has been taken."""
+        return stored.info if (stored := self._all.get(name)) else None
+
+    def read(
+        self, name: str, shape: tuple[int, ...], types: Sequence[str], part: tuple[slice, ...]
+    ) -> torch.Tensor:
+        """As `take`, for a tensor of one of `types`."""
+        return self._read(self._allocate(name, shape, types), part)
+
+    def skip_one(self, name: str) -> None:
+        self._untaken.pop(name, None)
 
     def skip(self, prefix: str) -> None:
         """Drops the tensors, if any, that the model is right not to use."""
@@ -68,8 +90,9 @@ class Checkpoint:
             del self._untaken[name]
 
     def check_all_taken(self) -> None:
+        unused = sorted(each.name for each in self._untaken.values() if self._matters(each))
         self._last_opened = None
-        if unused := sorted(stored.name for stored in self._untaken.values()):
+        if unused:
             raise StartupError(
                 f"correct config.json, or {SAVE_AGAIN}: "
                 f"the checkpoint has {len(unused)} tensors that its architecture does not use, "
@@ -79,6 +102,12 @@ class Checkpoint:
     def digest(self) -> str:
         """A hash of the weights' content."""
         return digest_of(self._files)
+
+    def _matters(self, stored: _Stored) -> bool:
+        # AutoGPTQ wrote a bias of zeros for each module that has none.
+        if stored.name.endswith(".bias"):
+            return bool(self._read(stored, _WHOLE).any())
+        return not _ATTENTION_SCALES.search(stored.name)
 
     def _add(self, name: str, stored: _Stored) -> None:
         if ".lora_" in name:
@@ -95,18 +124,18 @@ class Checkpoint:
         self._untaken[name] = stored
 
     def _allocate(self, name: str, shape: tuple[int, ...], types: Sequence[str]) -> _Stored:
-        if name not in self._untaken:
+        if name not in self._all:
             raise StartupError(
                 f"the checkpoint in {self._folder} lacks the tensor {name}; {_cure(name)}"
             )
-        stored = self._untaken.pop(name)
-        tensor = self._open(stored.file).get_slice(stored.name)
-        if tensor.get_dtype() not in types:
+        self.skip_one(name)
+        stored = self._all[name]
+        if stored.info.dtype not in types:
             raise StartupError(
-                f"tensor {stored.name} has the type {tensor.get_dtype()}, which is not supported; "
-                f"these are: {', '.join(types)}"
+                f"tensor {stored.name} has the type {stored.info.dtype}, which is not supported "
+                f"with this quantization_config; these are: {', '.join(types)}"
             )
-        if (stored_shape := tuple(tensor.get_shape())) != shape:
+        if (stored_shape := stored.info.shape) != shape:
             cure = "correct config.json"
             if len(stored_shape) < len(shape) or 0 in stored_shape:
                 cure = "it is one rank's part, so have FSDP or DeepSpeed save the full state dict"
@@ -117,7 +146,7 @@ class Checkpoint:
         return stored
 
     def _read(self, stored: _Stored, part: tuple[slice, ...]) -> torch.Tensor:
-        mapped: torch.Tensor = self._open(stored.file).get_slice(stored.name)[part]
+        mapped: torch.Tensor = self._open(stored.file).get_slice(stored.name)[part or ...]
         dtype = torch.float32 if mapped.dtype == torch.float64 else mapped.dtype
         # A copy: a tensor that maps the file would change when the file is overwritten.
         return mapped.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
@@ -135,6 +164,7 @@ class RandomCheckpoint:
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.device = device
         self._dtype = dtype
+        self._is_quantized = False
 
     def __contains__(self, name: str) -> bool:
         return False
@@ -143,17 +173,18 @@ class RandomCheckpoint:
         self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = _WHOLE
     ) -> torch.Tensor:
         """Draws the whole tensor, so that the model is the same however many ranks share it."""
-        # Not torch's global generator, which ranks that are threads of one process would share.
-        generator = torch.Generator(self.device if self.device.type == "cuda" else "cpu")
-        generator.manual_seed(zlib.crc32(name.encode()))
         mean = 1.0 if name.endswith(("norm.weight", "norm_f.weight")) else 0.0
         whole = torch.empty(shape, dtype=self._dtype, device=self.device)
-        whole.normal_(mean, 0.02, generator=generator)
+        whole.normal_(mean, 0.02, generator=self._generator(name))
         return whole[part].clone(memory_format=torch.contiguous_format)
 
-    def take_stack(
-        self, name: str, shape: tuple[int, ...], types: Sequence[str] = _FLOATS
-    ) -> Stack:
+    def take_bytes(self, name: str, shape: tuple[int, int]) -> torch.Tensor:
+        """For the codes of a quantised matrix."""
+        self._is_quantized = True
+        whole = torch.empty(shape, dtype=torch.uint8, device=self.device)
+        return whole.random_(generator=self._generator(name))
+
+    def take_stack(self, name: str, shape: tuple[int, ...]) -> Stack:
         return lambda index, part: self.take(f"{name}.{index}", shape[1:], part)
 
     def skip(self, prefix: str) -> None:
@@ -165,7 +196,12 @@ class RandomCheckpoint:
     def digest(self) -> str:
         # What a seed yields depends on torch's release and on the processor.
         gpu = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else "cpu"
-        return f"random {torch.__version__} {gpu}"
+        return f"random {torch.__version__} {gpu}{' quantised' * self._is_quantized}"
+
+    def _generator(self, name: str) -> torch.Generator:
+        # Not torch's global generator, which ranks that are threads of one process would share.
+        generator = torch.Generator(self.device if self.device.type == "cuda" else "cpu")
+        return generator.manual_seed(zlib.crc32(name.encode()))
 
 
 def _cure(missing: str) -> str:
@@ -177,10 +213,11 @@ def _cure(missing: str) -> str:
     return "correct config.json, or save the whole model under transformers' names"
 
 
-def _list_tensors(file: Path) -> list[str]:
+def _list_tensors(file: Path) -> dict[str, TensorInfo]:
     try:
         with safe_open(file, "pt") as tensors:
-            return list(tensors.keys())
+            slices = {name: tensors.get_slice(name) for name in tensors.keys()}  # noqa: SIM118
+            return {n: TensorInfo(s.get_dtype(), tuple(s.get_shape())) for n, s in slices.items()}
     except (OSError, SafetensorError) as error:
         raise StartupError(
             f"cannot read safetensors weights in {file}: {error}; download or save the model again"

@@ -10,6 +10,10 @@ _WRAPPERS = re.compile(
 )
 # The attributes by which one model holds another. transformers has moved Gemma's several times.
 _HOLDERS = re.compile(r"^((model|language_model|base_model|pretrained_model|backbone)\.)*")
+_USUAL_HOLDERS = (
+    *("model.", "backbone."),
+    *("language_model.", "model.language_model.", "language_model.model."),
+)
 _BODY = (
     *("embed_tokens.", "layers.", "norm."),
     *("embeddings.", "norm_f."),  # Nemotron-H
@@ -32,3 +36,9 @@ def published_name(stored: str, prefix: str, skipped_prefixes: tuple[str, ...]) 
     if bare.startswith(_BODY):
         return f"{prefix}model.{bare}"
     return prefix + bare if bare.startswith("lm_head.") else stored
+
+
+def spellings(module: str) -> list[str]:
+    """The names that a config may have for a module of the language model."""
+    bare = _HOLDERS.sub("", module)
+    return [module, *(holder + bare for holder in _USUAL_HOLDERS)]

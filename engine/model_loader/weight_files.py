@@ -16,6 +16,10 @@ _INDEX_FILE = f"model{_INDEX_SUFFIX}"
 
 MERGE_ADAPTER = "merge it into its base with PEFT's merge_and_unload(), and save to a new folder"
 SAVE_AGAIN = "load it with transformers, and call save_pretrained() on a new folder"
+USE_ANOTHER_FORMAT = (
+    "use a checkpoint of it in 16 or 32 bits, in FP8 (fp8 or compressed-tensors), or in 4-bit "
+    "groups (AWQ, GPTQ or compressed-tensors)"
+)
 
 
 def entry_names(folder: Path) -> list[str]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from engine.kernels.interface import HeadNorm, Matrix, Rotation
 from engine.kernels.sigmoid import times_sigmoid
-from engine.kernels.weight import Weight, select_rows, stack_rows
+from engine.kernels.weight import Weight, select_rows
 from engine.models.config import ModelConfig
 from engine.models.mixer import ForwardContext
 from engine.models.parallel import Split
@@ -107,7 +107,7 @@ def _projections(
 
     def pack(*parts: _Rows) -> Matrix:
         biases = [part.bias for part in parts if part.bias is not None]
-        weight = stack_rows([part.weight for part in parts])
+        weight = load.stack([part.weight for part in parts])
         return load.kernels.pack(weight, torch.cat(biases) if biases else None)
 
     # A head's gate follows its query.

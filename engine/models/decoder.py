@@ -31,8 +31,8 @@ class Decoder(Generic[Matrix]):
         table, norm = ("embeddings", "norm_f") if arch.single_blocks else ("embed_tokens", "norm")
         table_name = f"{name}.{table}"
         # Of two tied tensors, safetensors and accelerate may keep either.
-        only_head = config.tied_embeddings and f"{table_name}.weight" not in load.checkpoint
-        if only_head and f"{head_name}.weight" in load.checkpoint:
+        only_head = config.tied_embeddings and not load.has(table_name)
+        if only_head and load.has(head_name):
             table_name = head_name
         self._embedding = load.token_table(table_name, *table_shape)
         # Rounded to the weights' type, as it was in training.
@@ -52,8 +52,8 @@ class Decoder(Generic[Matrix]):
         self._logit_softcap = arch.logit_softcap
         self._head = self._embedding
         # Some tied checkpoints, such as Qwen3's, store the head as well.
-        if not config.tied_embeddings or f"{head_name}.weight" in load.checkpoint:
-            self._head = load.token_table(head_name, *table_shape)
+        if not config.tied_embeddings or load.has(head_name):
+            self._head = load.output_head(head_name, *table_shape)
 
     def forward(self, batch: Batch, pools: Mapping[str, Tensor]) -> Tensor:
         """Fills in this rank's heads of the batch's pages, and returns [tokens, hidden size]."""

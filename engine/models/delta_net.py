@@ -156,7 +156,7 @@ def _projections(
         by_head = torch.cat(
             [part.view(heads, -1) for part in torch.arange(sum(sizes)).split(sizes)], 1
         )
-        return select_rows(stack_rows(weights), by_head[held.start : held.stop].flatten())
+        return select_rows(load.stack(weights), by_head[held.start : held.stop].flatten())
 
     if not config.separate_projections:
         qkvz = read("in_proj_qkvz", head.channels + head.value_channels)

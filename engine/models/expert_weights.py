@@ -6,94 +6,89 @@ from typing import Any
 import torch
 
 from engine.kernels.experts import Expert
-from engine.model_loader.checkpoint import Checkpoint, RandomCheckpoint, Stack
+from engine.kernels.weight import Weight, select_rows
 from engine.models.experts_config import ExpertsConfig
-from engine.models.mxfp4 import Mxfp4Stack
-from engine.models.parallel import Split
 from engine.models.weights import WeightLoader
+from wire.errors import StartupError
 
-_Source = Checkpoint | RandomCheckpoint
 _ALL = slice(None)
 
 
 def read_experts(
     load: WeightLoader[Any], name: str, config: ExpertsConfig, hidden_size: int
 ) -> Iterator[Expert]:
-    checkpoint, shard, inner = load.checkpoint, load.shard, load.inner_split(config.inner_size)
-    if config.clamped:
-        experts = _interleaved(checkpoint, name, config.experts, hidden_size, inner)
-        # The ranks' outputs are summed, so only one may add the last bias.
-        experts = (e if shard.rank == 0 else e._replace(down_bias=None) for e in experts)
-    else:
-        read = _stacked if f"{name}.down_proj" in checkpoint else _separate
-        matrices = ("up_proj",) if config.activation == "relu2" else ("gate_proj", "up_proj")
-        experts = read(checkpoint, name, config.experts, hidden_size, inner, matrices)
-    return (e._replace(gate_up=load.cast(e.gate_up), down=load.cast(e.down)) for e in experts)
+    is_stacked = any(f"{name}.down_proj{suffix}" in load.checkpoint for suffix in ("", "_packed"))
+    read = _interleaved if config.clamped else _stacked if is_stacked else _separate
+    forms = set()
+    for index in range(config.experts):
+        expert = read(load, name, config, hidden_size, index)
+        forms.add((_form(expert.gate_up), _form(expert.down)))
+        if len(forms) > 1:
+            raise StartupError(
+                f"experts 0 and {index} of {name} are quantised differently, which is not "
+                "supported; use a checkpoint with one scheme for all of a layer's experts"
+            )
+        yield expert
 
 
 def _separate(
-    checkpoint: _Source,
-    name: str,
-    count: int,
-    hidden_size: int,
-    inner: Split,
-    matrices: tuple[str, ...],
-) -> Iterator[Expert]:
+    load: WeightLoader[Any], name: str, config: ExpertsConfig, hidden_size: int, index: int
+) -> Expert:
     """Qwen's published form: three matrices an expert."""
-    take = checkpoint.take
-    for index in range(count):
-        gate_up = [
-            take(f"{name}.{index}.{matrix}.weight", (inner.size, hidden_size), (inner.held,))
-            for matrix in matrices
-        ]
-        down_name = f"{name}.{index}.down_proj.weight"
-        down = take(down_name, (hidden_size, inner.size), (_ALL, inner.held))
-        yield Expert(torch.cat(gate_up), down)
+    inner, name = load.inner_split(config.inner_size), f"{name}.{index}"
+    matrices = ("up_proj",) if config.activation == "relu2" else ("gate_proj", "up_proj")
+    gate_up = [load.weight(f"{name}.{m}", (inner.size, hidden_size), inner.held) for m in matrices]
+    down = load.weight(f"{name}.down_proj", (hidden_size, inner.size), inputs=inner.held)
+    return Expert(load.stack(gate_up), down)
 
 
 def _stacked(
-    checkpoint: _Source,
-    name: str,
-    count: int,
-    hidden_size: int,
-    inner: Split,
-    matrices: tuple[str, ...],
-) -> Iterator[Expert]:
+    load: WeightLoader[Any], name: str, config: ExpertsConfig, hidden_size: int, index: int
+) -> Expert:
     """Qwen as transformers holds it in memory, and saves it with save_original_format=False."""
-    stack, rows = "gate_up_proj" if len(matrices) == 2 else "up_proj", len(matrices) * inner.size
-    gate_up = checkpoint.take_stack(f"{name}.{stack}", (count, rows, hidden_size))
-    down = checkpoint.take_stack(f"{name}.down_proj", (count, hidden_size, inner.size))
+    inner, count = load.inner_split(config.inner_size), config.experts
+    stack, matrices = ("up_proj", 1) if config.activation == "relu2" else ("gate_up_proj", 2)
+    rows = matrices * inner.size
     held_rows = [slice(at + inner.start, at + inner.stop) for at in range(0, rows, inner.size)]
-    for index in range(count):
-        halves = [gate_up(index, (rows,)) for rows in held_rows]
-        yield Expert(torch.cat(halves), down(index, (_ALL, inner.held)))
+    gate_up = [
+        load.stacked_weight(f"{name}.{stack}", (count, rows, hidden_size), index, held)
+        for held in held_rows
+    ]
+    down_shape = (count, hidden_size, inner.size)
+    down = load.stacked_weight(f"{name}.down_proj", down_shape, index, inputs=inner.held)
+    return Expert(load.stack(gate_up), down)
 
 
 def _interleaved(
-    checkpoint: _Source, name: str, count: int, hidden_size: int, inner: Split
-) -> Iterator[Expert]:
+    load: WeightLoader[Any], name: str, config: ExpertsConfig, hidden_size: int, index: int
+) -> Expert:
     """GPT-OSS, in which the gate's outputs alternate with those of the up projection."""
-    gate_up = _matrices(checkpoint, f"{name}.gate_up_proj", count, 2 * inner.size, hidden_size)
-    down = _matrices(checkpoint, f"{name}.down_proj", count, hidden_size, inner.size)
-    gate_up_bias = checkpoint.take_stack(f"{name}.gate_up_proj_bias", (count, 2 * inner.size))
-    down_bias = checkpoint.take_stack(f"{name}.down_proj_bias", (count, hidden_size))
+    inner, count = load.inner_split(config.inner_size), config.experts
+
+    def read(
+        matrix: str, shape: tuple[int, int], rows: slice, columns: slice
+    ) -> tuple[Weight, torch.Tensor]:
+        stack = f"{name}.{matrix}"
+        weight = load.stacked_weight(stack, (count, *shape), index, rows, columns, transposed=True)
+        bias = load.checkpoint.take_stack(f"{stack}_bias", (count, shape[0]))(index, (rows,))
+        return weight, bias.float()
+
     held_rows = slice(2 * inner.start, 2 * inner.stop)
-    for index in range(count):
-        yield Expert(
-            _even_then_odd(gate_up(index, (held_rows, _ALL))),
-            down(index, (_ALL, inner.held)),
-            _even_then_odd(gate_up_bias(index, (held_rows,))).float(),
-            down_bias(index, (_ALL,)).float(),
-        )
+    gate_up, gate_up_bias = read("gate_up_proj", (2 * inner.size, hidden_size), held_rows, _ALL)
+    down, down_bias = read("down_proj", (hidden_size, inner.size), _ALL, inner.held)
+    even_then_odd = torch.arange(2 * inner.held_size).view(-1, 2).T.flatten()
+    return Expert(
+        select_rows(gate_up, even_then_odd),
+        down,
+        gate_up_bias[even_then_odd],
+        # The ranks' outputs are summed, so only one may add it.
+        down_bias if load.shard.rank == 0 else None,
+    )
 
 
-def _matrices(checkpoint: _Source, name: str, count: int, out_size: int, in_size: int) -> Stack:
-    """Read as [outputs, inputs], though GPT-OSS stores the transpose unless it is quantised."""
-    if f"{name}_blocks" in checkpoint or f"{name}_scales" in checkpoint:
-        return Mxfp4Stack(checkpoint, name, (count, out_size, in_size))
-    transposed = checkpoint.take_stack(name, (count, in_size, out_size))
-    return lambda index, part: transposed(index, part[::-1]).T.contiguous()
-
-
-def _even_then_odd(rows: torch.Tensor) -> torch.Tensor:
-    return torch.cat([rows[0::2], rows[1::2]])
+def _form(weight: Weight) -> object:
+    """What a layer's experts must have in common."""
+    if isinstance(weight, torch.Tensor):
+        return None
+    absent = [part is None for part in (weight.zeros, weight.input_scale, weight.input_order)]
+    return weight.kind, weight.group_size, weight.scales.dtype, weight.fp8_inputs, *absent

@@ -23,9 +23,11 @@ class Split(NamedTuple):
         return cls(size, 0, size)
 
     @classmethod
-    def evenly(cls, size: int, shard: Shard) -> "Split":
-        """The ranks' parts differ by one at most."""
-        return cls(size, size * shard.rank // shard.ranks, size * (shard.rank + 1) // shard.ranks)
+    def evenly(cls, size: int, shard: Shard, unit: int = 1) -> "Split":
+        """The ranks' parts start at multiples of `unit`, and hold equally many, to within one."""
+        units = -(-size // unit)
+        start, stop = (units * rank // shard.ranks * unit for rank in (shard.rank, shard.rank + 1))
+        return cls(size, start, min(stop, size))
 
     @classmethod
     def by_heads(cls, heads: int, head_dim: int, shard: Shard) -> "Split":

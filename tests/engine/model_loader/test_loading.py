@@ -49,15 +49,12 @@ GEMMA3 = {"model_type": "gemma3_text", "architectures": None, "rope_parameters":
     [
         ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*Qwen3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         (
             {"quantization_config": {"quant_method": "mxfp4"}},
-            "'mxfp4'.* for Llama.*32-bit weights$",
+            '"mxfp4" is not.*"gptq" is, for llama',
         ),
-        (GPT_OSS | {"quantization_config": {"quant_method": "fp8"}}, "'fp8'.*weights, mxfp4$"),
-        (GPT_OSS | {"quantization_config": {"bits": 4}}, "quantised with None"),
-        (QWEN3_NEXT | {"quantization_config": {"quant_method": "mxfp4"}}, "'mxfp4'.*Qwen3Next"),
+        (GPT_OSS | {"quantization_config": {"quant_method": "fp8"}}, '"fp8".*only "mxfp4" is'),
         (GPT_OSS | {"hidden_act": "gelu"}, "hidden_act 'gelu'.*silu"),
         (QWEN3_NEXT | {"hidden_act": "gelu"}, "hidden_act 'gelu'.*silu"),
         (MISTRAL | {"sliding_window": 0}, "sliding_window 0"),

@@ -19,7 +19,6 @@ from engine.kernels.select import best_kernels
 from engine.model_loader.checkpoint import Checkpoint, RandomCheckpoint
 from engine.models.experts import Experts
 from engine.models.families.registry import FAMILIES
-from engine.models.mxfp4 import Mxfp4Stack
 from engine.models.weights import WeightLoader
 from engine.tp.collectives import ALONE
 from tests.mxfp4 import save_mxfp4_pair
@@ -92,6 +91,10 @@ def experts_of(hf):
 def rewrite(folder, change):
     file = folder / "model.safetensors"
     save_file(change({name: tensor.clone() for name, tensor in load_file(file).items()}), file)
+
+
+def loader_of(folder):
+    return WeightLoader(Checkpoint(folder, CPU), PlainKernels(), torch.float32, ALONE)
 
 
 def load(config, checkpoint, kernels, collectives=ALONE, dtype=torch.float32):
@@ -176,7 +179,7 @@ def test_a_wrong_tensor_is_named(saved, form, name, tensor, cause, tmp_path):
 def test_mxfp4_is_refused_for_rows_that_are_not_whole_blocks(saved):
     config, folder, _ = saved("gpt_oss mxfp4")
     with pytest.raises(StartupError, match=r"blocks of 32 weights.*rows of 100"):
-        Mxfp4Stack(Checkpoint(folder, CPU), f"{LAYER}.experts.down_proj", (config.experts, 64, 100))
+        loader_of(folder).stacked_weight(f"{LAYER}.experts.down_proj", (config.experts, 64, 100), 0)
 
 
 def test_the_head_for_speculative_decoding_is_not_an_unused_weight(tmp_path):
@@ -186,14 +189,14 @@ def test_the_head_for_speculative_decoding_is_not_an_unused_weight(tmp_path):
         Checkpoint(tmp_path, CPU).check_all_taken()
 
 
-@pytest.mark.parametrize("inputs", [slice(None), slice(45, 70), slice(33, 34), slice(64, 128)])
+@pytest.mark.parametrize("inputs", [slice(None), slice(40, 72), slice(48, 56), slice(64, 128)])
 def test_mxfp4_is_exact_for_every_byte_and_scale(inputs, tmp_path):
     blocks = torch.arange(256).byte().view(16, 16).repeat(1, 253, 1, 1)
     scales = ((torch.arange(253)[:, None] + torch.arange(16)) % 253).byte()[None]
     save_file({"w_blocks": blocks, "w_scales": scales}, tmp_path / "model.safetensors")
-    stack = Mxfp4Stack(Checkpoint(tmp_path, CPU), "w", (1, 253, 512))
+    weight = loader_of(tmp_path).stacked_weight("w", (1, 253, 512), 0, inputs=inputs)
     expected = convert_moe_packed_tensors(blocks, scales, dtype=torch.float64)[0].T
-    assert torch.equal(stack(0, (slice(None), inputs)).double(), expected[:, inputs])
+    assert torch.equal(weight.dequantize().double(), expected[:, inputs])
 
 
 @pytest.mark.parametrize("form", ["gpt_oss mxfp4", "qwen3_next"])

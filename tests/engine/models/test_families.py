@@ -245,7 +245,7 @@ def test_the_published_config_of_gpt_oss_20b(tmp_path):
     config = config_from(tmp_path, fields)
     assert pool_layers(config) == {FULL: 12, WINDOW: 12}
     assert (config.checkpoint_dtype, config.max_positions) == ("bfloat16", 131072)
-    assert config.weight_bytes("bfloat16") == pytest.approx(2 * 20.9e9, rel=0.01)
+    assert config.weight_bytes("bfloat16") == pytest.approx(14.3e9, rel=0.01)
 
 
 def test_the_published_config_of_qwen3_next_80b(tmp_path):
