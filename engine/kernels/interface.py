@@ -45,6 +45,7 @@ class DenseLayer(NamedTuple, Generic[Matrix]):
     activation: Activation
     down: Matrix
     eps: float  # of every norm
+    key_bias: Tensor | None = None  # as `attend` takes it
 
 
 # Takes the first layer's input, which it may overwrite, and a pool. Returns the last one's output.
@@ -55,7 +56,7 @@ class Kernels(Protocol[Matrix]):
     """On a CPU, activations, norm weights and biases are float32 whatever the type of the KV.
 
     `pool` is [page, KV head, layer, K or V, token, dim]. Its slots past a row's context hold
-    anything, NaN included.
+    anything, NaN included. It may be FP8, which fp8_kv.py describes.
     """
 
     @property
@@ -96,7 +97,8 @@ class Kernels(Protocol[Matrix]):
         """Writes keys and values to the pool, and returns the queries as [tokens, heads * dim].
 
         `qkv` is [tokens, (heads + 2 * KV heads) * dim], and may be overwritten. RoPE pairs element
-        i with i + dim / 2.
+        i with i + dim / 2. With an FP8 pool and no `norm`, queries and keys are then spread, so
+        `attend` needs queries that come from here.
         """
 
     def attend(
@@ -109,6 +111,7 @@ class Kernels(Protocol[Matrix]):
         sinks: Tensor | None = None,
         softcap: float | None = None,
         chunked: bool = False,
+        key_bias: Tensor | None = None,
     ) -> Tensor:
         """Causal attention over each row's pages, scaled by dim ** -0.5. Shaped as `queries`.
 
@@ -118,6 +121,8 @@ class Kernels(Protocol[Matrix]):
 
         With `softcap`, a scaled score s becomes softcap * tanh(s / softcap). If `chunked`, a query
         sees only the keys from the last multiple of `window_tokens` on.
+
+        `key_bias` is [KV head, position, dim], in the queries' type. It is added to the keys.
         """
 
     def fuse(self, layers: Sequence[DenseLayer[Matrix]]) -> DenseStack | None:

@@ -271,6 +271,7 @@ class NativeKernels:
         sinks: Tensor | None = None,
         softcap: float | None = None,
         chunked: bool = False,
+        key_bias: Tensor | None = None,
     ) -> Tensor:
         fields = _pool_fields(pool, layer)
         size = queries.shape[1]
@@ -287,6 +288,7 @@ class NativeKernels:
             0 if sinks is None else _address(sinks, heads),
             softcap or 0.0,
             chunked,
+            _key_bias_fields(key_bias),
         )
         return out
 
@@ -329,6 +331,7 @@ class NativeKernels:
             0 if norm is None else norm.key_weight.data_ptr(),
             layer.eps,
             _ACTIVATIONS[layer.activation],
+            _key_bias_fields(layer.key_bias),
         )
 
     def _pack(self, weight: Weight, bias: Tensor | None, gated: bool) -> NativeMatrix:
@@ -391,6 +394,10 @@ def _pool_fields(pool: Tensor, layer: int) -> PoolFields:
     if not (pool.is_contiguous() and 0 <= layer < layers):
         raise ValueError(f"expected a contiguous pool that has a layer {layer}")
     return pool.data_ptr(), _DTYPES[pool.dtype], pages, kv_heads, layers, page_size, dim, layer
+
+
+def _key_bias_fields(table: Tensor | None) -> tuple[int, int]:
+    return (0, 0) if table is None else (_address(table, table.numel()), table.shape[1])
 
 
 def _rows_fields(batch: Batch) -> RowsFields:

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.batch import Batch
+from engine.kernels import fp8_kv
 from engine.kernels.delta import PlainDelta
 from engine.kernels.experts import LoopedExperts
 from engine.kernels.interface import Activation, DenseLayer, HeadNorm, Rotation
@@ -106,10 +107,15 @@ class PlainKernels:
         if norm is not None:
             queries = self.rms_norm(queries, norm.query_weight, norm.eps)
             keys = self.rms_norm(keys, norm.key_weight, norm.eps)
+        queries, keys = rotate(queries, rotation), rotate(keys, rotation)
+        if pool.dtype == fp8_kv.DTYPE:
+            if norm is None:
+                queries, keys = fp8_kv.spread(queries), fp8_kv.spread(keys)
+            keys, values = fp8_kv.saturate(keys), fp8_kv.saturate(values)
         pages, offsets = batch.slots // page_size, batch.slots % page_size
-        pool[pages, :, layer, 0, offsets] = _rotate(keys, rotation).to(pool.dtype)
+        pool[pages, :, layer, 0, offsets] = keys.to(pool.dtype)
         pool[pages, :, layer, 1, offsets] = values.to(pool.dtype)
-        return _rotate(queries, rotation).flatten(1)
+        return queries.flatten(1)
 
     def attend(
         self,
@@ -121,8 +127,9 @@ class PlainKernels:
         sinks: Tensor | None = None,
         softcap: float | None = None,
         chunked: bool = False,
+        key_bias: Tensor | None = None,
     ) -> Tensor:
-        page_size, head_dim = pool.shape[-2:]
+        head_dim = pool.shape[-1]
         out = []
         for row_queries, table, end in zip(
             queries.split(batch.row_starts.diff().tolist()),
@@ -134,10 +141,7 @@ class PlainKernels:
             own_positions = torch.arange(end - len(row_queries), end)[:, None]
             firsts = window_starts(own_positions, window, chunked)
             start = int(firsts[0])
-            pages = pool[table[start // page_size : pages_for(end, page_size)], :, layer]
-            # [K or V, KV head, token, dim]
-            kv = pages.permute(2, 1, 0, 3, 4).flatten(2, 3)
-            kv = kv.narrow(2, start % page_size, end - start).to(queries.dtype)
+            kv = read_kv(pool, table, layer, range(start, end), key_bias)
             positions = torch.arange(start, end)
             mask = ((positions >= firsts) & (positions <= own_positions)).to(queries.device)
             by_head = row_queries.unflatten(1, (-1, head_dim)).transpose(0, 1)
@@ -151,6 +155,19 @@ class PlainKernels:
                 )[0]
             out.append(attended.transpose(0, 1).flatten(1))
         return torch.cat(out)
+
+
+def read_kv(
+    pool: Tensor, page_table: Tensor, layer: int, tokens: range, key_bias: Tensor | None
+) -> Tensor:
+    """[K or V, KV head, token, dim], in float32."""
+    size = pool.shape[-2]
+    pages = pool[page_table[tokens.start // size : pages_for(tokens.stop, size)], :, layer]
+    kv = pages.permute(2, 1, 0, 3, 4).flatten(2, 3).narrow(2, tokens.start % size, len(tokens))
+    kv = kv.float()
+    if key_bias is not None:
+        kv[0] += key_bias[:, tokens.start : tokens.stop]
+    return kv
 
 
 def window_starts(positions: Tensor, window_tokens: int, chunked: bool) -> Tensor:
@@ -183,7 +200,7 @@ def _with_sinks(kv: Tensor, visible: Tensor, sinks: Tensor) -> tuple[Tensor, Ten
     return functional.pad(kv, (0, 0, 0, 1)), mask[None].to(kv.dtype)
 
 
-def _rotate(heads: Tensor, rotation: Rotation) -> Tensor:
+def rotate(heads: Tensor, rotation: Rotation) -> Tensor:
     cos, sin = rotation.cos[:, None], rotation.sin[:, None]
     low, high = heads.chunk(2, dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)

@@ -12,9 +12,8 @@ from engine.kernels.delta import DeltaWeights, PlainDelta
 from engine.kernels.experts import LoopedBank, LoopedExperts
 from engine.kernels.interface import HeadNorm, Rotation
 from engine.kernels.mamba import MambaWeights, PlainMamba
-from engine.kernels.plain import PlainKernels, PlainMatrix
+from engine.kernels.plain import PlainKernels, PlainMatrix, read_kv, window_starts
 from engine.kernels.triton_ops.experts import TritonBank
-from wire.keys import pages_for
 
 _PLAIN = PlainKernels()
 _MOST_SCORES = 1 << 26  # at once, since a chunk's on a long context would take tens of GiB
@@ -46,26 +45,27 @@ def attend(
     sinks: Tensor | None = None,
     softcap: float | None = None,
     chunked: bool = False,
+    key_bias: Tensor | None = None,
 ) -> Tensor:
-    _, kv_heads, _, _, page_size, head_dim = pool.shape
+    kv_heads, head_dim = pool.shape[1], pool.shape[-1]
     by_row = queries.unflatten(1, (kv_heads, -1, head_dim)).split(batch.row_starts.diff().tolist())
     out = []
     for row, table, end in zip(
         by_row, batch.page_tables, batch.context_tokens.tolist(), strict=True
     ):
         window = window_tokens or end
-        start = max(end - len(row) + 1 - window, 0)
-        pages = pool[table[start // page_size : pages_for(end, page_size)], :, layer]
-        kv = pages.permute(2, 1, 0, 3, 4).flatten(2, 3).narrow(2, start % page_size, end - start)
-        keys, values = kv.float()
+        start = int(window_starts(torch.tensor(end - len(row)), window, chunked))
+        keys, values = read_kv(pool, table, layer, range(start, end), key_bias)
         positions = torch.arange(start, end, device=queries.device)
         at_once = max(1, _MOST_SCORES * head_dim // (queries.shape[1] * len(positions)))
         for part, own in zip(
             row.split(at_once), positions[-len(row) :].split(at_once), strict=True
         ):
             scores = torch.einsum("qhgd,hkd->hgqk", part.float() * head_dim**-0.5, keys)
-            behind = own[:, None] - positions
-            scores.masked_fill_((behind < 0) | (behind >= window), -torch.inf)
+            if softcap:
+                scores.div_(softcap).tanh_().mul_(softcap)
+            firsts = window_starts(own[:, None], window, chunked)
+            scores.masked_fill_((positions < firsts) | (positions > own[:, None]), -torch.inf)
             totals = scores.logsumexp(3, keepdim=True)
             if sinks is not None:
                 totals = totals.logaddexp(sinks.view(kv_heads, -1, 1, 1))

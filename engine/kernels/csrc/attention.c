@@ -62,6 +62,7 @@ static bool row_is_in_range(const Attention *call, int64_t row) {
     int64_t first_page = first_key / call->pool.page_size;
     int64_t pages = ceil_div(call->context_tokens[row], call->pool.page_size);
     if (pages > call->table_pages) return false;
+    if (call->key_bias.table && call->context_tokens[row] > call->key_bias.positions) return false;
     const int32_t *table = call->page_tables + row * call->table_pages;
     for (int64_t i = first_page; i < pages; i++)
         if (table[i] < 0 || table[i] >= call->pool.pages) return false;
@@ -71,6 +72,7 @@ static bool row_is_in_range(const Attention *call, int64_t row) {
 static void plan_head(Job *job, const Attention *call, int64_t row, int64_t kv_head) {
     int64_t group = call->heads / call->pool.kv_heads, dim = call->pool.head_dim;
     int64_t start = (call->row_starts[row] * call->heads + kv_head * group) * dim;
+    const KeyBias *bias = &call->key_bias;
     Head head = {
         .pool = &call->pool,
         .pages = call->page_tables + row * call->table_pages,
@@ -82,6 +84,7 @@ static void plan_head(Job *job, const Attention *call, int64_t row, int64_t kv_h
         .chunked = call->chunked,
         .softcap = call->softcap * LOG2_E,
         .sinks = call->sinks ? call->sinks + kv_head * group : NULL,
+        .key_bias = bias->table ? bias->table + kv_head * bias->positions * dim : NULL,
         .queries = call->queries + start,
         .out = call->out + start,
         .token_stride = call->heads * dim,

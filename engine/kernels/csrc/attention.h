@@ -2,8 +2,8 @@
 //
 // A query gets the same bits from either, since every step of this is fixed by positions alone:
 //
-// 1. A score is one chain of FMAs over head_dim, of the scaled query and the key. Any soft cap
-//    is then applied to it alone.
+// 1. A score is one chain of FMAs over head_dim, of the scaled query and the key plus its bias.
+//    Any soft cap is then applied to it alone.
 // 2. Keys are cut into splits, and those into blocks. Each split starts an online softmax in base 2
 //    afresh. A block rescales it once, and then adds its weights and values key by key.
 // 3. The splits are merged one by one, from the first, into a softmax that starts with the sink.
@@ -15,7 +15,7 @@
 #include <float.h>
 #include <math.h>
 
-#include "simd.h"
+#include "kv.h"
 
 // One KV head of one row, and the group of query heads that share it.
 typedef struct {
@@ -27,6 +27,7 @@ typedef struct {
     bool chunked;           // whether windows begin at multiples of their size
     float softcap;          // in base 2, as scores are; 0 for none
     const float *sinks;     // NULL, or the group's
+    const float *key_bias;  // NULL, or [position][dim]
     // At the row's first token and the group's first head.
     const float *queries;
     float *out;
@@ -57,7 +58,13 @@ static inline int64_t query_position(const Head *head, int64_t query) {
     return head->context_tokens - head->tokens + query / head->group;
 }
 
-static inline float score_scale(const Pool *pool) { return LOG2_E / sqrtf(pool->head_dim); }
+static inline float score_scale(const Pool *pool) {
+    return LOG2_E / sqrtf(pool->head_dim) * kv_scale(pool->dtype);
+}
+
+INLINE Vec biased_key(const Head *head, Vec key, Vec bias) {
+    return fmadd(bias, splat(1 / kv_scale(head->pool->dtype)), key);
+}
 
 // The first key that the query at `position` sees.
 static inline int64_t window_start(const Head *head, int64_t position) {

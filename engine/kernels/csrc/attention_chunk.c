@@ -3,7 +3,6 @@
 // Each lane holds one query. Both products are then the tile of tile.h, for any head_dim, and the
 // softmax never sums across lanes.
 #include "attention.h"
-#include "tile.h"
 
 enum { CHUNK_PANELS = CHUNK_QUERIES / PANEL };
 
@@ -69,15 +68,15 @@ INLINE void finish_panel(const Head *head, int64_t first_query, const QueryPanel
     const float *sums = (const float *)panel->earlier.sums;
     for (int lane = 0; lane < least(PANEL, query_count(head) - first_query); lane++) {
         float *to = head->out + query_offset(head, first_query + lane);
-        float scale = 1 / panel->earlier.total[lane / LANES][lane % LANES];
+        float scale = kv_scale(head->pool->dtype) / panel->earlier.total[lane / LANES][lane % LANES];
         for (int64_t i = 0; i < head->pool->head_dim; i++) to[i] = sums[i * PANEL + lane] * scale;
     }
 }
 
 INLINE void widen_head(Dtype dtype, const char *from, float *to, int64_t dim) {
     int64_t i = 0, bytes = dtype_bytes(dtype);
-    for (; i + LANES <= dim; i += LANES) store(to + i, widen(dtype, from + i * bytes));
-    if (i < dim) store_some(to + i, widen_some(dtype, from + i * bytes, dim - i), dim - i);
+    for (; i + LANES <= dim; i += LANES) store(to + i, widen_kv(dtype, from + i * bytes, LANES));
+    if (i < dim) store_some(to + i, widen_kv(dtype, from + i * bytes, dim - i), dim - i);
 }
 
 INLINE void widen_block(Dtype dtype, const Head *head, int64_t first, int64_t tokens, float *keys,
@@ -88,6 +87,10 @@ INLINE void widen_block(Dtype dtype, const Head *head, int64_t first, int64_t to
     for (int64_t i = 0; i < tokens; i++) {
         widen_head(dtype, found[i], keys + i * dim, dim);
         widen_head(dtype, found[i] + value_offset, values + i * dim, dim);
+    }
+    for (int64_t i = 0, end = tokens * dim; head->key_bias && i < end; i += LANES) {
+        Vec bias = load_some(head->key_bias + first * dim + i, end - i);
+        store_some(keys + i, biased_key(head, load_some(keys + i, end - i), bias), end - i);
     }
 }
 
@@ -196,8 +199,8 @@ SIMD void attend_chunk(const Head *head, int64_t first_query, float *scratch) {
         int64_t stop = least(end, block_end(first));
         bool ends_split = stop == least(end, split_end(head, first));
         block.first_key = first;
-        WITH_CONSTANT_DTYPE(head->pool->dtype, widen_block, head, first, stop - first, keys,
-                            values);
+        WITH_CONSTANT_KV_DTYPE(head->pool->dtype, widen_block, head, first, stop - first, keys,
+                               values);
         for (int64_t i = 0; i < count; i++) {
             attend_block(head, &panels[i], &block, stop);
             if (ends_split) end_split(&panels[i], dim);

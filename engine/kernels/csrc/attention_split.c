@@ -5,7 +5,6 @@
 // is read from memory once, and the queries pass over it a few at a time.
 #include "attention.h"
 #include "lookahead.h"
-#include "tile.h"
 
 // A pass keeps two vectors of sums for each query in registers, or four if they have room.
 enum { PASS_QUERIES = TILE_ROWS, MOST_WIDTH = 4 };
@@ -61,25 +60,42 @@ INLINE Vec widen_column(Dtype dtype, const char *const *rows, int64_t offset_byt
     int64_t bytes = dtype_bytes(dtype);
     for (int lane = 0; lane < LANES; lane++)
         memcpy(column + lane * bytes, rows[lane] + offset_bytes, bytes);
-    return widen(dtype, column);
+    return widen_kv(dtype, column, LANES);
 }
 
-INLINE void transpose_keys(Dtype dtype, const Block *block) {
+// `rows` are the block's keys, or else the key bias of `biased`, which is then added to them.
+INLINE void transpose(Dtype dtype, const char *const *rows, const Head *biased, Block *block) {
     int64_t dim = block->dim, bytes = dtype_bytes(dtype), step = TRANSPOSED_BYTES / bytes;
     float *to = block->transposed;
     for (int token = 0; token < BLOCK_TOKENS; token += LANES) {
         // The stores cannot change this copy, which so stays in registers.
         const char *keys[LANES];
-        UNROLL for (int lane = 0; lane < LANES; lane++) keys[lane] = block->keys[token + lane];
+        UNROLL for (int lane = 0; lane < LANES; lane++) keys[lane] = rows[token + lane];
         int64_t i = 0;
         for (; i + step <= dim; i += step) {
-            Vec columns[TRANSPOSED_BYTES / 2];
-            widen_columns(dtype, keys, i * bytes, columns);
-            UNROLL for (int j = 0; j < step; j++, to += LANES) store(to, columns[j]);
+            Bits words[TRANSPOSED_WORDS];
+            transpose_words(keys, i * bytes, words);
+            UNROLL for (int word = 0; word < TRANSPOSED_WORDS; word++) {
+                Vec columns[4];
+                widen_kv_words(dtype, words[word], columns);
+                UNROLL for (int j = 0; j < 4 / bytes; j++, to += LANES)
+                    store(to, biased ? biased_key(biased, load(to), columns[j]) : columns[j]);
+            }
         }
-        for (; i < dim; i++, to += LANES)
-            store(to, widen_column(dtype, block->keys + token, i * bytes));
+        for (; i < dim; i++, to += LANES) {
+            Vec column = widen_column(dtype, rows + token, i * bytes);
+            store(to, biased ? biased_key(biased, load(to), column) : column);
+        }
     }
+}
+
+INLINE void add_key_bias(const Head *head, Block *block) {
+    const char *rows[BLOCK_TOKENS];
+    for (int64_t i = 0; i < BLOCK_TOKENS; i++) {
+        int64_t position = block->first_key + least(i, block->tokens - 1);
+        rows[i] = (const char *)(head->key_bias + position * block->dim);
+    }
+    transpose(FLOAT32, rows, head, block);
 }
 
 // sums[q][v] += factors[q * stride] * vector v, where `from` has `width` vectors as panels do.
@@ -87,7 +103,7 @@ INLINE void add_products(Dtype dtype, int queries, int width, const float *facto
                          const char *from, Vec sums[][MOST_WIDTH]) {
     Vec halves[2], splats[PASS_QUERIES];
     if (width == 2) {
-        widen_panel_row(dtype, from, &halves[0], &halves[1]);
+        widen_kv_panel(dtype, from, &halves[0], &halves[1]);
         UNROLL for (int q = 0; q < queries; q++)
             UNROLL for (int v = 0; v < width; v++)
                 sums[q][v] = fmadd(splat(factors[q * stride]), halves[v], sums[q][v]);
@@ -95,7 +111,7 @@ INLINE void add_products(Dtype dtype, int queries, int width, const float *facto
     }
     UNROLL for (int q = 0; q < queries; q++) splats[q] = splat(factors[q * stride]);
     UNROLL for (int v = 0; v < width; v++) {
-        widen_panel_row(dtype, from + v / 2 * PANEL * dtype_bytes(dtype), &halves[0], &halves[1]);
+        widen_kv_panel(dtype, from + v / 2 * PANEL * dtype_bytes(dtype), &halves[0], &halves[1]);
         UNROLL for (int q = 0; q < queries; q++)
             sums[q][v] = fmadd(splats[q], halves[v % 2], sums[q][v]);
         // AVX2 has one register left, so the row must be read again for its other half.
@@ -147,12 +163,18 @@ INLINE void score_directly(Dtype dtype, int queries, Pass *pass) {
         Fetch fetch = next_fetch(&block->ahead, dim / step, PANEL * TRANSPOSED_BYTES);
         int64_t i = 0;
         for (; i + step <= dim; i += step) {
-            Vec low[TRANSPOSED_BYTES / 2], high[TRANSPOSED_BYTES / 2];
+            Bits words[2][TRANSPOSED_WORDS];
             fetch_step(&fetch, PANEL * TRANSPOSED_BYTES);
-            widen_columns(dtype, keys, i * bytes, low);
-            widen_columns(dtype, keys + LANES, i * bytes, high);
-            UNROLL for (int j = 0; j < step; j++)
-                add_key_elements(queries, query + i + j, padded(dim), low[j], high[j], sums);
+            transpose_words(keys, i * bytes, words[0]);
+            transpose_words(keys + LANES, i * bytes, words[1]);
+            UNROLL for (int word = 0; word < TRANSPOSED_WORDS; word++) {
+                Vec low[4], high[4];
+                widen_kv_words(dtype, words[0][word], low);
+                widen_kv_words(dtype, words[1][word], high);
+                const float *elements = query + i + word * (4 / bytes);
+                UNROLL for (int j = 0; j < 4 / bytes; j++)
+                    add_key_elements(queries, elements + j, padded(dim), low[j], high[j], sums);
+            }
         }
         for (; i < dim; i++)
             add_key_elements(queries, query + i, padded(dim), widen_column(dtype, keys, i * bytes),
@@ -231,11 +253,11 @@ INLINE void score(Dtype dtype, int queries, Pass *pass) {
 }
 
 INLINE void score_in_dtype(int queries, Pass *pass) {
-    WITH_CONSTANT_DTYPE(pass->block->dtype, score, queries, pass);
+    WITH_CONSTANT_KV_DTYPE(pass->block->dtype, score, queries, pass);
 }
 
 INLINE void add_values_in_dtype(int queries, Pass *pass) {
-    WITH_CONSTANT_DTYPE(pass->block->dtype, add_values, queries, pass);
+    WITH_CONSTANT_KV_DTYPE(pass->block->dtype, add_values, queries, pass);
 }
 
 #define WITH_CONSTANT_QUERIES(queries, function, pass) \
@@ -278,7 +300,8 @@ INLINE void attend_block(const Head *head, Block *block, const float *queries, f
             pass.queries = queries + q * padded(block->dim);
             pass.partial = partial + q * query_floats(block->dim);
             score_pass(count, &pass);
-            if (head->softcap) cap_scores(head->softcap, (float *)pass.scores, count * BLOCK_TOKENS);
+            if (head->softcap)
+                cap_scores(head->softcap, (float *)pass.scores, count * BLOCK_TOKENS);
             weigh_pass(count, &pass);
             add_pass_values(count, &pass);
         }
@@ -303,14 +326,16 @@ SIMD void attend_split(const Head *head, int64_t split, float *partial, float *s
     block.dtype = head->pool->dtype;
     block.dim = dim;
     block.value_offset_bytes = value_offset_bytes(head->pool);
-    block.transposed = count > DIRECT_QUERIES ? scratch : NULL;
+    block.transposed = count > DIRECT_QUERIES || head->key_bias ? scratch : NULL;
     for (; first < end; first += block.tokens) {
         block.first_key = first;
         block.tokens = least(block_end(first), end) - first;
         look_ahead(head, first + block.tokens, &block.ahead);
         find_keys(head, first, block.tokens, block.keys);
         for (int64_t i = block.tokens; i < BLOCK_TOKENS; i++) block.keys[i] = block.keys[i - 1];
-        if (block.transposed) WITH_CONSTANT_DTYPE(block.dtype, transpose_keys, &block);
+        if (block.transposed)
+            WITH_CONSTANT_KV_DTYPE(block.dtype, transpose, block.keys, NULL, &block);
+        if (head->key_bias) add_key_bias(head, &block);
         attend_block(head, &block, queries, partial);
     }
 }
@@ -318,7 +343,7 @@ SIMD void attend_split(const Head *head, int64_t split, float *partial, float *s
 INLINE void write_output(Dtype dtype, const float *sums, float scale, float *out, int64_t dim) {
     for (int64_t first = 0; first < dim; first += PANEL)
         UNROLL for (int column = 0; column < PANEL; column++) {
-            int64_t element = first + panel_position(dtype, column);
+            int64_t element = first + kv_panel_position(dtype, column);
             if (element < dim) out[element] = sums[first + column] * scale;
         }
 }
@@ -339,7 +364,8 @@ SIMD void merge_splits(const Head *head, int64_t splits, float *partials) {
                 store(sums + i, merged(merge, earlier, load(partial + i)));
             }
         }
-        WITH_CONSTANT_DTYPE(head->pool->dtype, write_output, sums, 1 / total[0],
-                            head->out + query_offset(head, q), dim);
+        float scale = kv_scale(head->pool->dtype) / total[0];
+        WITH_CONSTANT_KV_DTYPE(head->pool->dtype, write_output, sums, scale,
+                               head->out + query_offset(head, q), dim);
     }
 }

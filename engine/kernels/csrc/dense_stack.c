@@ -13,6 +13,7 @@ static Status run_layer(Team *team, DenseStack *call, const DenseLayer *layer, f
     call->rotate.query_weight = layer->query_weight;
     call->rotate.key_weight = layer->key_weight;
     call->rotate.eps = layer->eps;
+    call->attention.key_bias = layer->key_bias;
     if (status == OK) status = rotate_and_store(team, &call->rotate);
     if (status == OK) status = attend(team, &call->attention);
     if (status == OK) status = linear(team, &(Linear){layer->output, wide, x, x, .tokens = tokens});

@@ -96,6 +96,12 @@ typedef struct {
     float eps;
 } Rotate;
 
+// What attention adds to the keys that it reads, as in interface.py.
+typedef struct {
+    const float *table;  // NULL, or [KV head][position][dim]
+    int64_t positions;
+} KeyBias;
+
 typedef struct {
     Pool pool;
     const float *queries;
@@ -106,6 +112,7 @@ typedef struct {
     const float *sinks;     // NULL, or a logit for each query head
     float softcap;          // 0 for none
     int chunked;            // whether windows begin at multiples of window_tokens
+    KeyBias key_bias;
 } Attention;
 
 // Full attention and a gated MLP, each after a norm and added to its input.
@@ -115,6 +122,7 @@ typedef struct {
     const float *query_weight, *key_weight;  // as a Rotate's
     float eps;
     Activation activation;
+    KeyBias key_bias;
 } DenseLayer;
 
 typedef struct {

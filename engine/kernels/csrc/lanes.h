@@ -50,6 +50,13 @@ INLINE void split_halves(Bits x, Halves *halves) {
     halves[1] = _mm256_extracti128_si256(sorted, 1);
 }
 
+// a[0], b[0], a[1], b[1] and so on, in two vectors.
+INLINE void interleave(Vec a, Vec b, Vec *pairs) {
+    Vec low = _mm256_unpacklo_ps(a, b), high = _mm256_unpackhi_ps(a, b);
+    pairs[0] = _mm256_permute2f128_ps(low, high, 0x20);
+    pairs[1] = _mm256_permute2f128_ps(low, high, 0x31);
+}
+
 // 16 bytes of every fourth row.
 INLINE Vec load_quarters(const char *const *rows, int64_t offset_bytes) {
     __m256 first = _mm256_castps128_ps256(_mm_loadu_ps((const float *)(rows[0] + offset_bytes)));
@@ -66,6 +73,12 @@ INLINE Halves low_halves(Bits x) { return _mm512_cvtepi32_epi16((__m512i)x); }
 INLINE void split_halves(Bits x, Halves *halves) {
     halves[0] = low_halves(x);
     halves[1] = low_halves(x >> 16);
+}
+
+INLINE void interleave(Vec a, Vec b, Vec *pairs) {
+    Ints order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    pairs[0] = _mm512_permutex2var_ps(a, (__m512i)order, b);
+    pairs[1] = _mm512_permutex2var_ps(a, (__m512i)(order + 8), b);
 }
 
 INLINE Vec load_quarters(const char *const *rows, int64_t offset_bytes) {

@@ -21,6 +21,8 @@
 #define ROWS_FIELDS(a)                                                                       \
     ADDRESS((a).row_starts), ADDRESS((a).context_tokens), ADDRESS((a).page_tables), &(a).rows, \
         &(a).table_pages
+#define KEY_BIAS_FORMAT "(O&l)"
+#define KEY_BIAS_FIELDS(b) ADDRESS((b).table), &(b).positions
 #define ADDRESS(pointer) to_address, &(pointer)
 
 #define WITHOUT_GIL(statement) \
@@ -131,10 +133,11 @@ static PyObject *py_attend(PyObject *Py_UNUSED(module), PyObject *args) {
     Team *team;
     Attention call;
     Status status;
-    if (!PyArg_ParseTuple(args, "O&" POOL_FORMAT "O&O&" ROWS_FORMAT "llO&fp", to_team, &team,
-                          POOL_FIELDS(call.pool), ADDRESS(call.queries), ADDRESS(call.out),
-                          ROWS_FIELDS(call), &call.heads, &call.window_tokens, ADDRESS(call.sinks),
-                          &call.softcap, &call.chunked))
+    if (!PyArg_ParseTuple(args, "O&" POOL_FORMAT "O&O&" ROWS_FORMAT "llO&fp" KEY_BIAS_FORMAT,
+                          to_team, &team, POOL_FIELDS(call.pool), ADDRESS(call.queries),
+                          ADDRESS(call.out), ROWS_FIELDS(call), &call.heads, &call.window_tokens,
+                          ADDRESS(call.sinks), &call.softcap, &call.chunked,
+                          KEY_BIAS_FIELDS(call.key_bias)))
         return NULL;
     WITHOUT_GIL(status = attend(team, &call));
     return result(status, "a page is outside the pool");
@@ -201,12 +204,13 @@ static PyObject *py_mix_mamba(PyObject *Py_UNUSED(module), PyObject *args) {
 static PyObject *py_dense_layer(PyObject *Py_UNUSED(module), PyObject *args) {
     DenseLayer layer = {0};
     if (!PyArg_ParseTuple(args,
-                          "O&O&" MATRIX_FORMAT MATRIX_FORMAT MATRIX_FORMAT MATRIX_FORMAT "O&O&fi",
+                          "O&O&" MATRIX_FORMAT MATRIX_FORMAT MATRIX_FORMAT MATRIX_FORMAT "O&O&fi"
+                          KEY_BIAS_FORMAT,
                           ADDRESS(layer.attention_norm), ADDRESS(layer.mlp_norm),
                           MATRIX_FIELDS(layer.qkv), MATRIX_FIELDS(layer.output),
                           MATRIX_FIELDS(layer.gate_up), MATRIX_FIELDS(layer.down),
                           ADDRESS(layer.query_weight), ADDRESS(layer.key_weight), &layer.eps,
-                          &layer.activation))
+                          &layer.activation, KEY_BIAS_FIELDS(layer.key_bias)))
         return NULL;
     return PyBytes_FromStringAndSize((const char *)&layer, sizeof layer);
 }

@@ -43,35 +43,6 @@ INLINE Vec widen_some(Dtype dtype, const void *from, int64_t count) {
 
 INLINE Vec load_some(const float *from, int64_t count) { return widen_some(FLOAT32, from, count); }
 
-enum { TRANSPOSED_BYTES = 16 };
-
-// Reads TRANSPOSED_BYTES of each of LANES rows, and gives a vector for each column of elements.
-INLINE void widen_columns(Dtype dtype, const char *const *rows, int64_t offset_bytes,
-                          Vec *columns) {
-    Vec quarters[4], pairs[4];
-    UNROLL for (int i = 0; i < 4; i++) quarters[i] = load_quarters(rows + i, offset_bytes);
-    UNROLL for (int i = 0; i < 4; i += 2) {
-        pairs[i] = INTRINSIC(shuffle_ps)(quarters[i], quarters[i + 1], 0x44);
-        pairs[i + 1] = INTRINSIC(shuffle_ps)(quarters[i], quarters[i + 1], 0xEE);
-    }
-    UNROLL for (int i = 0; i < 4; i++) {
-        Vec low = pairs[i / 2], high = pairs[i / 2 + 2];
-        Bits words = (Bits)(i % 2 ? INTRINSIC(shuffle_ps)(low, high, 0xDD)
-                                  : INTRINSIC(shuffle_ps)(low, high, 0x88));
-        if (dtype == FLOAT32) {
-            columns[i] = (Vec)words;
-        } else if (dtype == BFLOAT16) {
-            columns[2 * i] = (Vec)(words << 16);
-            columns[2 * i + 1] = (Vec)(words & 0xFFFF0000);
-        } else {
-            Halves halves[2];
-            split_halves(words, halves);
-            columns[2 * i] = INTRINSIC(cvtph_ps)(halves[0]);
-            columns[2 * i + 1] = INTRINSIC(cvtph_ps)(halves[1]);
-        }
-    }
-}
-
 INLINE Halves round_to_bfloat16(Vec x) {
     Bits bits = (Bits)x;
     bits += (bits >> 16 & 1) + 0x7FFF;

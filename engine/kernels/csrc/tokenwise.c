@@ -1,5 +1,5 @@
 // The kernels that treat each token alone: RMS norm, and RoPE with the write to the pool.
-#include "simd.h"
+#include "kv.h"
 
 // Fewer tokens than this take less time than handing them to another thread.
 enum { TASK_TOKENS = 16 };
@@ -16,6 +16,26 @@ void rms_norm(Team *team, const Norm *call) {
     team_run(team, norm_task, call, ceil_div(call->tokens, TASK_TOKENS));
 }
 
+// As in fp8_kv.py.
+INLINE void spread(float *head, int64_t dim) {
+    int64_t half = dim / 2, stages = 63 - __builtin_clzll(dim);
+    float spare[dim], *from = head, *to = spare;
+    for (int64_t stage = 0; stage < stages; stage++) {
+        for (int64_t i = 0; i < half; i += LANES) {
+            Vec low = load_some(from + i, half - i), high = load_some(from + half + i, half - i);
+            Vec pairs[2];
+            interleave(low + high, low - high, pairs);
+            for (int64_t j = 2 * i; j < least(2 * i + PANEL, dim); j += LANES)
+                store_some(to + j, pairs[j / LANES % 2], dim - j);
+        }
+        float *written = to;
+        to = from, from = written;
+    }
+    float scale = sqrt(1.0 / (1 << stages));
+    for (int64_t i = 0; i < dim; i += LANES)
+        store_some(head + i, load_some(from + i, dim - i) * scale, dim - i);
+}
+
 INLINE void rotate(const Rotate *call, int64_t token, float *head, const float *norm_weight,
                    float *out) {
     int64_t half = call->pool.head_dim / 2;
@@ -28,11 +48,12 @@ INLINE void rotate(const Rotate *call, int64_t token, float *head, const float *
         store_some(out + i, low * cos - high * sin, count);
         store_some(out + half + i, high * cos + low * sin, count);
     }
+    if (call->pool.dtype == FLOAT8 && !norm_weight) spread(out, 2 * half);
 }
 
 INLINE void write_head(Dtype dtype, char *to, const float *head, int64_t dim) {
     for (int64_t i = 0; i < dim; i += LANES)
-        narrow_some(dtype, to + i * dtype_bytes(dtype), load_some(head + i, dim - i), dim - i);
+        narrow_kv(dtype, to + i * dtype_bytes(dtype), load_some(head + i, dim - i), dim - i);
 }
 
 INLINE void rotate_token(Dtype dtype, const Rotate *call, int64_t token) {
@@ -55,7 +76,7 @@ static SIMD void rotate_task(const void *job, int64_t task, int member) {
     const Rotate *call = job;
     int64_t end = least((task + 1) * TASK_TOKENS, call->tokens);
     for (int64_t token = task * TASK_TOKENS; token < end; token++)
-        WITH_CONSTANT_DTYPE(call->pool.dtype, rotate_token, call, token);
+        WITH_CONSTANT_KV_DTYPE(call->pool.dtype, rotate_token, call, token);
 }
 
 Status rotate_and_store(Team *team, const Rotate *call) {

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.batch import Batch
+from engine.kernels import fp8_kv
 from engine.kernels.interface import Activation, DenseLayer, HeadNorm, Rotation
 from engine.kernels.plain import PlainMatrix
 from engine.kernels.triton_ops import matmul, rope, tokenwise
@@ -24,7 +25,7 @@ from engine.kernels.triton_ops.mamba import TritonMamba
 
 
 class TritonKernels:
-    """Activations, weights and KV are `dtype`. Norm weights, angles and sinks are float32."""
+    """Activations and weights are `dtype`, as KV is unless FP8. Norm weights, angles and sinks are float32."""
 
     def __init__(
         self, dtype: torch.dtype, *, deterministic: bool = True, gpu: Architecture | None = None
@@ -92,18 +93,23 @@ class TritonKernels:
         sinks: Tensor | None = None,
         softcap: float | None = None,
         chunked: bool = False,
+        key_bias: Tensor | None = None,
     ) -> Tensor:
         self._check_pool(pool, layer)
         queries = queries.contiguous()
         out = torch.empty_like(queries)
         workspace = self._workspace(queries.device)
         attend = prefill.attend if batch.most_row_tokens > 1 else decode.attend
-        attend(out, queries, batch, pool, layer, window_tokens, sinks, workspace, self.gpu)
+        options = softcap, chunked, key_bias
+        attend(
+            out, queries, batch, pool, layer, window_tokens, sinks, workspace, self.gpu, *options
+        )
         return out
 
     def _check_pool(self, pool: Tensor, layer: int) -> None:
-        if not (pool.dtype == self._dtype and pool.is_contiguous() and 0 <= layer < pool.shape[2]):
+        is_readable = pool.dtype in (self._dtype, fp8_kv.DTYPE)
+        if not (is_readable and pool.is_contiguous() and 0 <= layer < pool.shape[2]):
             raise ValueError(
-                f"expected a contiguous pool of {self._dtype} that has a layer {layer}, but got "
-                f"{pool.dtype} with shape {tuple(pool.shape)} and strides {pool.stride()}"
+                f"expected a contiguous pool of {self._dtype} or FP8 that has a layer {layer}, but "
+                f"got {pool.dtype} with shape {tuple(pool.shape)} and strides {pool.stride()}"
             )

@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels import fp8_kv
 from engine.kernels.interface import HeadNorm, Rotation
+from engine.kernels.triton_ops.attention.fp8 import as_bytes, narrow, spread
 
 _BLOCK_HEADS = 16
 
@@ -26,7 +28,7 @@ def rotate_and_store(
         key_weight,
         eps,
         slots,
-        pool,
+        as_bytes(pool),
         pool.stride(0),
         pool.stride(1),
         layer,
@@ -36,6 +38,8 @@ def rotate_and_store(
         HEAD_DIM=head_dim,
         BLOCK_HEADS=_BLOCK_HEADS,
         BLOCK_PAIRS=triton.next_power_of_2(head_dim // 2),
+        SPREAD_STAGES=fp8_kv.spread_stages(head_dim),
+        SPREAD_SCALE=fp8_kv.spread_scale(head_dim),
         enable_fp_fusion=True,
     )
     return queries
@@ -61,9 +65,12 @@ def _rotate_and_store_kernel(
     HEAD_DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_PAIRS: tl.constexpr,
+    SPREAD_STAGES: tl.constexpr,
+    SPREAD_SCALE: tl.constexpr,
 ):
     """A program takes some of one token's heads, which may be queries, keys and values at once."""
     HALF: tl.constexpr = HEAD_DIM // 2
+    IS_FP8: tl.constexpr = pool.dtype.element_ty == tl.uint8
     token = tl.program_id(0).to(tl.int64)
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     pairs = tl.arange(0, BLOCK_PAIRS)[None, :]
@@ -84,8 +91,11 @@ def _rotate_and_store_kernel(
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / HEAD_DIM + eps)[:, None]
         low *= scale * _either(is_query, query_weight, key_weight, pairs, in_head)
         high *= scale * _either(is_query, query_weight, key_weight, pairs + HALF, in_head)
-    new_low = tl.where(is_value, raw_low, low * cos - high * sin).to(qkv.dtype.element_ty)
-    new_high = tl.where(is_value, raw_high, high * cos + low * sin).to(qkv.dtype.element_ty)
+    low, high = low * cos - high * sin, high * cos + low * sin
+    if IS_FP8 and query_weight is None:
+        low, high = spread(low, high, HALF, SPREAD_STAGES, SPREAD_SCALE)
+    low, high = tl.where(is_value, raw_low, low), tl.where(is_value, raw_high, high)
+    new_low, new_high = low.to(qkv.dtype.element_ty), high.to(qkv.dtype.element_ty)
 
     query_target = queries + (token * HEADS + heads) * HEAD_DIM + pairs
     tl.store(query_target, new_low, mask=inside & is_query)
@@ -95,6 +105,8 @@ def _rotate_and_store_kernel(
     in_unit = ((2 * layer + is_value.to(tl.int64)) * PAGE_SIZE + slot % PAGE_SIZE) * HEAD_DIM
     kv_target = pool + slot // PAGE_SIZE * page_stride + kv_heads * head_stride + in_unit + pairs
     stored = inside & (heads >= HEADS)
+    if IS_FP8:
+        new_low, new_high = narrow(low), narrow(high)
     if slot >= 0:
         tl.store(kv_target, new_low, mask=stored)
         tl.store(kv_target + HALF, new_high, mask=stored)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engine.batch import Batch
 from engine.kernels.triton_ops.architecture import Architecture
+from engine.kernels.triton_ops.attention.fp8 import readable
 from engine.kernels.triton_ops.attention.online_softmax import (
     NO_PEAK,
     fold_block,
@@ -49,12 +50,14 @@ def attend(
     gpu: Architecture,
     softcap: float | None = None,
     chunked: bool = False,
+    key_bias: Tensor | None = None,
 ) -> None:
     _, kv_heads, _, _, page_size, head_dim = pool.shape
     all_rows, heads = len(queries), queries.shape[1] // head_dim
     group, tiling = heads // kv_heads, decode_tiling(gpu, queries.dtype, head_dim)
     head_tiles = kv_heads * triton.cdiv(group, tiling.queries)
     row_parts = most_splits(batch.page_tables.shape[1] * page_size, window_tokens)
+    biased = (None, None) if key_bias is None else (key_bias, key_bias.stride(0))
     room_parts, *parts = parts_in(workspace, heads, head_dim)
     most_rows = room_parts // row_parts
     for first_row in range(0, all_rows, most_rows):
@@ -65,7 +68,7 @@ def attend(
         sizes = {"HEAD_DIM": head_dim, "BLOCK_DIM": block_dim(head_dim), "enable_fp_fusion": False}
         _decode_kernel[(head_tiles, row_programs, rows)](
             *shared, queries, score_scale(head_dim), product_cap(softcap, head_dim),
-            pool, pool.stride(0), pool.stride(1), layer,
+            readable(pool, gpu), pool.stride(0), pool.stride(1), layer, *biased,
             batch.page_tables, batch.page_tables.stride(0), **sizes, CHUNKED=chunked,
             KV_HEADS=kv_heads, GROUP=group, PAGE_SIZE=page_size, BLOCK_HEADS=tiling.queries,
             BLOCK_KEYS=tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages,
@@ -86,7 +89,8 @@ def _seen_splits(context, window_tokens, CHUNKED: tl.constexpr):
 @triton.jit(do_not_specialize=[*_VARYING, "layer", "page_tables", "table_stride"])
 def _decode_kernel(
     part_values, part_scales, window_tokens, context_tokens, first_row, row_parts,
-    queries, scale, cap, pool, page_stride, head_stride, layer, page_tables, table_stride,
+    queries, scale, cap, pool, page_stride, head_stride, layer, key_bias, bias_stride,
+    page_tables, table_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr,
     BLOCK_HEADS: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
     CHUNKED: tl.constexpr,
@@ -106,6 +110,9 @@ def _decode_kernel(
     tile_queries = tl.load(queries_at, mask=real[:, None] & (dims < HEAD_DIM), other=0.0)
     first_page = pool + kv_head.to(tl.int64) * head_stride
     first_page += layer.to(tl.int64) * (2 * PAGE_SIZE * HEAD_DIM)
+    head_bias = None
+    if key_bias is not None:
+        head_bias = key_bias + kv_head.to(tl.int64) * bias_stride
     page_table = page_tables + row * table_stride
     first_seen = window_start(context - 1, window_tokens, CHUNKED)
 
@@ -119,8 +126,9 @@ def _decode_kernel(
             tokens = block_start + tl.arange(0, BLOCK_KEYS)
             seen = (tokens >= start) & (tokens < end)
             keys, values = load_block(
-                first_page, page_stride, page_table, tokens, seen, PAGE_SIZE, HEAD_DIM, BLOCK_DIM
-            )
+                first_page, page_stride, page_table, head_bias, tokens, seen, tile_queries.dtype,
+                PAGE_SIZE, HEAD_DIM, BLOCK_DIM,
+            )  # fmt: skip
             scores = tl.where(seen[None, :], score_block(tile_queries, keys, cap), float("-inf"))
             peak, total, weighted = fold_block(peak, total, weighted, scores, scale, values)
         places = (tl.program_id(2) * row_parts + part) * HEADS + heads

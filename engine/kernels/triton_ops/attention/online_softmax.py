@@ -12,6 +12,8 @@ import math
 import triton
 import triton.language as tl
 
+from engine.kernels.triton_ops.attention.fp8 import widen
+
 _LOG2_E = tl.constexpr(math.log2(math.e))
 # The peak before any key. It is finite, as -inf minus -inf would be NaN.
 NO_PEAK = tl.constexpr(-1e30)
@@ -40,7 +42,7 @@ def start_at_sink(sinks, heads, real):
 
 @triton.jit
 def load_block(
-    first_page, page_stride, page_table, tokens, real,
+    first_page, page_stride, page_table, head_bias, tokens, real, dtype: tl.constexpr,
     PAGE_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_DIM: tl.constexpr,
 ):  # fmt: skip
     """Keys and values. `first_page` points at this head's and layer's keys in page 0."""
@@ -49,8 +51,10 @@ def load_block(
     offsets = pages.to(tl.int64) * page_stride + tokens % PAGE_SIZE * HEAD_DIM
     source = first_page + offsets[:, None] + dims
     readable = real[:, None] & (dims < HEAD_DIM)
-    keys = tl.load(source, mask=readable, other=0.0)
-    return keys, tl.load(source + PAGE_SIZE * HEAD_DIM, mask=readable, other=0.0)
+    keys = widen(tl.load(source, mask=readable, other=0.0), dtype)
+    if head_bias is not None:
+        keys += tl.load(head_bias + tokens[:, None] * HEAD_DIM + dims, mask=readable, other=0.0)
+    return keys, widen(tl.load(source + PAGE_SIZE * HEAD_DIM, mask=readable, other=0.0), dtype)
 
 
 @triton.jit

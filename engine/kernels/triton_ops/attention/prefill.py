@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engine.batch import Batch
 from engine.kernels.triton_ops.architecture import Architecture
+from engine.kernels.triton_ops.attention.fp8 import readable
 from engine.kernels.triton_ops.attention.online_softmax import (
     NO_PEAK,
     fold_block,
@@ -47,11 +48,13 @@ def attend(
     gpu: Architecture,
     softcap: float | None = None,
     chunked: bool = False,
+    key_bias: Tensor | None = None,
 ) -> None:
     _, kv_heads, _, _, page_size, head_dim = pool.shape
     rows, heads = len(batch.context_tokens), queries.shape[1] // head_dim
     group, tiling = heads // kv_heads, prefill_tiling(gpu, queries.dtype, head_dim)
     programs = gpu.multiprocessors  # each takes all the registers of one
+    biased = (None, None) if key_bias is None else (key_bias, key_bias.stride(0))
     room_parts, *parts = parts_in(workspace, heads, head_dim)
     planned = plan(
         batch, window_tokens, kv_heads, group, tiling.queries, programs, room_parts, chunked
@@ -60,7 +63,8 @@ def attend(
     sizes = {"HEAD_DIM": head_dim, "BLOCK_DIM": block_dim(head_dim), "enable_fp_fusion": False}
     _prefill_kernel[(programs,)](
         *shared, planned.item_ends, planned.taken_items, queries, sinks, score_scale(head_dim),
-        product_cap(softcap, head_dim), window_tokens, pool, pool.stride(0), pool.stride(1), layer,
+        product_cap(softcap, head_dim), window_tokens,
+        readable(pool, gpu), pool.stride(0), pool.stride(1), layer, *biased,
         batch.context_tokens, batch.page_tables, batch.page_tables.stride(0), **sizes,
         KV_HEADS=kv_heads, GROUP=group, PAGE_SIZE=page_size, BLOCK_QUERIES=tiling.queries,
         BLOCK_KEYS=tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages, CHUNKED=chunked,
@@ -75,7 +79,7 @@ def attend(
 @triton.jit
 def _fold_keys(
     peak, total, queries, positions, first_position, last_position, scale, cap, window_tokens,
-    first_page, page_stride, page_table, start, end,
+    first_page, page_stride, page_table, head_bias, start, end,
     PAGE_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_KEYS: tl.constexpr,
     CHUNKED: tl.constexpr,
 ):  # fmt: skip
@@ -100,8 +104,8 @@ def _fold_keys(
             split_weighted = tl.zeros(queries.shape, tl.float32)
         tokens = block_start + tl.arange(0, BLOCK_KEYS)
         keys, values = load_block(
-            first_page, page_stride, page_table, tokens, (tokens >= start) & (tokens < end),
-            PAGE_SIZE, HEAD_DIM, queries.shape[1],
+            first_page, page_stride, page_table, head_bias, tokens,
+            (tokens >= start) & (tokens < end), queries.dtype, PAGE_SIZE, HEAD_DIM, queries.shape[1],
         )  # fmt: skip
         scores = score_block(queries, keys, cap)
         if (block_start < all_see_from) | (block_start + BLOCK_KEYS > first_position + 1):
@@ -128,7 +132,8 @@ def _fold_keys(
 def _prefill_kernel(
     out, part_values, part_scales, row_parts, first_parts, row_starts, rows,
     item_ends, taken_items, queries, sinks, scale, cap, window_tokens,
-    pool, page_stride, head_stride, layer, context_tokens, page_tables, table_stride,
+    pool, page_stride, head_stride, layer, key_bias, bias_stride,
+    context_tokens, page_tables, table_stride,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, PAGE_SIZE: tl.constexpr, HEAD_DIM: tl.constexpr,
     BLOCK_QUERIES: tl.constexpr, BLOCK_KEYS: tl.constexpr, BLOCK_DIM: tl.constexpr,
     CHUNKED: tl.constexpr,
@@ -169,12 +174,15 @@ def _prefill_kernel(
 
         first_page = pool + kv_head.to(tl.int64) * head_stride
         first_page += layer.to(tl.int64) * (2 * PAGE_SIZE * HEAD_DIM)
+        head_bias = None
+        if key_bias is not None:
+            head_bias = key_bias + kv_head.to(tl.int64) * bias_stride
         peak, total = start_at_sink(sinks, heads, tl.where(part == 0, heads, HEADS) < HEADS)
         peak, total, weighted = _fold_keys(
             peak, total, tile_queries, cached_tokens + tl.minimum(tokens, last_token),
             first_position, last_position, scale, cap, window_tokens,
-            first_page, page_stride, page_tables + row.to(tl.int64) * table_stride, start, end,
-            PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, CHUNKED,
+            first_page, page_stride, page_tables + row.to(tl.int64) * table_stride, head_bias,
+            start, end, PAGE_SIZE, HEAD_DIM, BLOCK_KEYS, CHUNKED,
         )  # fmt: skip
         if parts == 1:
             attended = normalise(total, weighted).to(out.dtype.element_ty)
