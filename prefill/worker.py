@@ -35,7 +35,7 @@ class PrefillWorker(BaseWorker[PrefillScheduler]):
             return
         if pull.chain_seed != self._info.chain_seed:
             await context.abort(
-                grpc.StatusCode.FAILED_PRECONDITION, "the weights, dtype or page size differ"
+                grpc.StatusCode.FAILED_PRECONDITION, "the weights, KV type or page size differ"
             )
         if pull.transport not in self._connector.connectors:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it has no such transport")

@@ -74,6 +74,12 @@ def check_against_model(settings: Settings, config: "ModelConfig") -> None:
             )
     reach_pages = config.reach_pages(settings.page_size)
     layouts = config.layouts(settings)
+    # Copies move words of 8 bytes, which only FP8 with heads of an unusual size can leave unfilled.
+    if any(layout.head_bytes % 8 for layout in layouts.values()):
+        raise StartupError(
+            f"--page-size {settings.page_size} does not suit this model's heads under "
+            "--kv-cache-dtype fp8; use an even size"
+        )
     least_bytes = bytes_of({FULL: 1, **reach_pages}, layouts)
     if settings.store_size and settings.store_size < least_bytes:
         hybrid = f" with its {' and '.join(reach_pages)}" if reach_pages else ""

@@ -137,6 +137,14 @@ def rehearse(
     pages = [0] * pages_for(chunk_tokens, model.layout.page_size)
     dearest = SamplingParams(temperature=1.0, top_k=2, top_p=0.5, min_p=0.1, top_logprobs=20)
     bits = bits_of([0], model.config.vocab_size)
+    # Different tokens, since equal ones would all choose the same experts.
+    token_ids = [at % model.config.vocab_size for at in range(chunk_tokens)]
+    # A model's tables of positions end with its context.
+    prompts = [
+        BatchRow(token_ids[first : first + model.max_model_len], 0, pages, None, pages, (-1, 0))
+        for first in range(0, chunk_tokens, model.max_model_len)
+    ]
+    first_tokens = len(prompts[0].token_ids)
     rows = [
         BatchRow(
             [0] * tokens,
@@ -147,14 +155,12 @@ def rehearse(
             (-1, 0),
             LogitsAdjustment(bits, 2.0, {0: 1.0}, bits),
         )
-        for tokens in [chunk_tokens, *[1] * most_rows]
+        for tokens in [first_tokens, *[1] * most_rows]
     ]
-    scoring = Scoring([0] * min(chunk_tokens, SCORED_SLICE_TOKENS), 20)
+    scoring = Scoring([0] * min(first_tokens, SCORED_SLICE_TOKENS), 20)
     rows[0] = dataclasses.replace(rows[0], scoring=scoring)
     runner = CudaRunner(model, model.scratch_pools(gpu.device), gpu, plain_sampling=plain_sampling)
-    runner.launch(rows)()
-    # Different tokens, since equal ones would all choose the same experts.
-    token_ids = [at % model.config.vocab_size for at in range(chunk_tokens)]
+    runner.launch([*rows, *prompts[1:]])()
     started_s = time.perf_counter()
-    runner.launch([BatchRow(token_ids, 0, pages, None, pages, (-1, 0))])()
+    runner.launch(prompts)()
     return chunk_tokens / (time.perf_counter() - started_s)

@@ -50,8 +50,9 @@ class LoadedModel:
             if is_dummy
             else Checkpoint(folder, device, arch.tensor_prefix, arch.skipped_prefixes)
         )
+        fp8_tokens = self.max_model_len if settings.kv_cache_dtype == "fp8" else None
         loader = WeightLoader(
-            checkpoint, kernels, self.dtype, collectives, self.config.quantization
+            checkpoint, kernels, self.dtype, collectives, self.config.quantization, fp8_tokens
         )
         self.network = Decoder(self.config, loader)
         checkpoint.check_all_taken()

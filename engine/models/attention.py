@@ -9,6 +9,7 @@ from engine.kernels.interface import HeadNorm, Matrix, Rotation
 from engine.kernels.sigmoid import times_sigmoid
 from engine.kernels.weight import Weight, select_rows
 from engine.models.config import ModelConfig
+from engine.models.key_bias import bias_table, is_large
 from engine.models.mixer import ForwardContext
 from engine.models.parallel import Split
 from engine.models.rope import paired_order
@@ -36,7 +37,8 @@ class Attention(Generic[Matrix]):
             for unused in ("k_proj", "v_proj", "k_norm"):
                 load.checkpoint.skip(f"{name}.{unused}.")
 
-        self.qkv, self._gate = _projections(config, load, name, layer)
+        stored_bias, self.key_bias = _key_biases(config, load, name, layer)
+        self.qkv, self._gate = _projections(config, load, name, layer, stored_bias)
         attended = Split.by_heads(config.heads, dim, load.shard)
         self.output = load.row_parallel(
             f"{name}.o_proj", config.hidden_size, attended, arch.output_bias
@@ -72,7 +74,9 @@ class Attention(Generic[Matrix]):
                 by_head = values.contiguous().view(-1, len(self._value_norm))
                 values[:] = kernels.rms_norm(by_head, self._value_norm, self._eps).view_as(values)
             queries = kernels.rotate_and_store(qkv, rotation, self.head_norm, batch, pool, layer)
-        attended = kernels.attend(queries, batch, pool, layer, self._window_tokens, self._sinks)
+        attended = kernels.attend(
+            queries, batch, pool, layer, self._window_tokens, self._sinks, None, False, self.key_bias
+        )
         if self._gate is not None:
             attended = times_sigmoid(attended, kernels.linear(x, self._gate))
         return self.output.forward(attended, residual)
@@ -88,8 +92,27 @@ class Attention(Generic[Matrix]):
         return turned.flatten(1).to(queries.dtype)
 
 
-def _projections(
+def _key_biases(
     config: ModelConfig, load: WeightLoader[Matrix], name: str, layer: int
+) -> tuple[Tensor | None, Tensor | None]:
+    """This rank's bias for the projection of keys, and the table that attention adds in its stead."""
+    arch, component = config.arch, config.layer_components[layer]
+    if not arch.qkv_bias or layer in arch.kv_sharing_layers:
+        return None, None
+    kv_heads, dim = config.kv_shape(component)
+    whole = load.bias(f"{name}.k_proj", kv_heads * dim)
+    own = whole[Split.by_heads(kv_heads, dim, load.shard).held]
+    # A norm takes the key with its bias.
+    if not load.fp8_context_tokens or arch.head_norm or not is_large(whole.view(-1, dim)):
+        return own, None
+    turned = own.view(-1, dim)[:, paired_order(dim, arch.rotary_share)]
+    dtype = load.dtype if own.is_cuda else torch.float32  # that of activations
+    table = bias_table(turned, config.ropes[component], load.fp8_context_tokens, dtype)
+    return torch.zeros_like(own), table
+
+
+def _projections(
+    config: ModelConfig, load: WeightLoader[Matrix], name: str, layer: int, key_bias: Tensor | None
 ) -> tuple[Matrix, Matrix | None]:
     """This rank's matrix for queries, keys and values; and that for the gate, if any."""
     arch, component = config.arch, config.layer_components[layer]
@@ -100,7 +123,9 @@ def _projections(
         """Each of `parts` lists the rows to take from every head."""
         module, rows = f"{name}.{projection}", Split.by_heads(heads, head_rows, load.shard)
         weight = load.weight(module, (rows.size, config.hidden_size), rows.held)
-        bias = load.bias(module, rows.size, rows.held) if arch.qkv_bias else None
+        bias = key_bias if projection == "k_proj" else None
+        if arch.qkv_bias and projection != "k_proj":
+            bias = load.bias(module, rows.size, rows.held)
         firsts = torch.arange(0, rows.held_size, head_rows)[:, None]
         picks = [(firsts + part).flatten() for part in parts]
         return [_Rows(select_rows(weight, p), None if bias is None else bias[p]) for p in picks]

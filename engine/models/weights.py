@@ -28,7 +28,10 @@ class WeightLoader(Generic[Matrix]):
         dtype: torch.dtype,
         collectives: Collectives,
         quantization: QuantizationConfig | None = None,
+        fp8_context_tokens: int | None = None,
     ) -> None:
+        """`fp8_context_tokens` is the longest context, if KV is kept in FP8."""
+        self.fp8_context_tokens = fp8_context_tokens
         self.quantization = quantization
         self.checkpoint = checkpoint
         self.kernels = kernels

@@ -107,12 +107,12 @@ class KernelCheck:
         _: Batch,
         pool: Tensor,
         __: int,
-        window_tokens: int | None,
-        sinks: Tensor | None,
+        *options: Any,
     ) -> None:
         page_size, context = pool.shape[-2], min(_CONTEXT_TOKENS, self.max_model_len)
         pages = range(pages_for(context, page_size))[::-1]
-        pool = self._random(pool, len(pages), pool.shape[1], _LAYERS, *pool.shape[3:])
+        shape = len(pages), pool.shape[1], _LAYERS, *pool.shape[3:]
+        pool = self._random(queries, *shape).to(pool.dtype)
         # Large enough that a few keys decide each result, so that a lost one shows.
         queries = 3 * self._random(queries, context, queries.shape[1])
 
@@ -120,7 +120,7 @@ class KernelCheck:
             rows = [BatchRow([0] * len(span), span.start, pages, None) for span in spans]
             batch = self._batch(rows, page_size)
             own = queries[batch.positions]
-            return kernel(own, batch, pool, _LAYER, window_tokens, sinks)
+            return kernel(own, batch, pool, _LAYER, *options)
 
         whole = run(self.versions.triton, [range(context)])
         first, last = range(context)[:_TOKENS], range(context)[-_TOKENS:]

@@ -16,7 +16,7 @@ from engine.model_loader.loader import LoadedModel
 from engine.models.rope import Rope, Rotary
 from engine.runner import CpuRunner
 from tests.generation import POOL_PAGES, nan_pools, row_of
-from tests.models import FAMILIES, random_prompt, save_tiny_model
+from tests.models import FAMILIES, random_prompt, save_model_with_large_keys, save_tiny_model
 from tests.ranks import Ranks
 from wire.settings import Settings
 
@@ -79,7 +79,9 @@ def check_any_schedule(seed, folder, module, ranks, **settings):
     expected = whole.score(sequences, [(*whole.runners, {i: n}) for i, n in enumerate(lengths)])
     mixed = Worker(folder, module, ranks, [1, 3], **settings)
     assert mixed.score(sequences, random_steps(rng, mixed.runners, lengths)) == expected
-    torch.testing.assert_close(mixed.pools, whole.pools, rtol=0, atol=0, equal_nan=True)
+    for rank, pools in whole.pools.items():
+        for component, pool in pools.items():
+            assert torch.equal(mixed.pools[rank][component].view(torch.uint8), pool.view(torch.uint8))
 
 
 @pytest.fixture(params=runnable_modules(), ids=lambda module: module.__name__)
@@ -91,6 +93,15 @@ def module(request):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_any_batches_chunks_and_threads(tiny_model, module, family, dtype):
     check_any_schedule(f"{family} {dtype}", tiny_model(family), module, 1, dtype=dtype)
+
+
+@pytest.mark.parametrize("family", ["llama-biased", "qwen3", "gpt-oss", "gemma4", "nemotron-h"])
+def test_any_batches_chunks_and_threads_with_fp8_kv(tiny_model, module, family):
+    check_any_schedule(family, tiny_model(family), module, 1, kv_cache_dtype="fp8")
+
+
+def test_any_batches_chunks_and_threads_with_a_key_bias_beside_fp8_kv(tmp_path, module):
+    check_any_schedule(0, save_model_with_large_keys(tmp_path), module, 2, kv_cache_dtype="fp8")
 
 
 # Four, since the parts of two ranks have only one order to be added in.

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from engine.batch import Batch, BatchRow
-from engine.kernels import _avx2, _avx512
+from engine.kernels import _avx2, _avx512, torch_ops
 from engine.kernels.compiled import runnable_modules
 from engine.kernels.experts import ClampedGlu, Expert, LoopedExperts
 from engine.kernels.interface import DenseLayer, HeadNorm, Rotation
@@ -27,9 +27,13 @@ from wire.keys import pages_for
 
 PLAIN = PlainKernels()
 LAYERS, LAYER = 3, 1
+FP8 = torch.float8_e4m3fn
 
 each_dtype = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str
+)
+each_kv_dtype = pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.float16, FP8], ids=str
 )
 head_dims = st.sampled_from([2, 10, 24, 64, 80, 96, 128, 192, 256, 512])
 softcaps = st.sampled_from([None, None, 1.5, 50.0])
@@ -149,7 +153,7 @@ def test_rms_norm(native, tokens, size, scale):
     assert_near(native.rms_norm(x, weight, 1e-5), PLAIN.rms_norm(x, weight, 1e-5))
 
 
-@each_dtype
+@each_kv_dtype
 @settings(max_examples=30)
 @given(ragged_rows, st.integers(1, 3), st.integers(1, 4), head_dims, page_sizes, st.booleans())
 def test_rotate_and_store(native, dtype, spans, kv_heads, group, dim, page_size, normed):
@@ -166,7 +170,7 @@ def test_rotate_and_store(native, dtype, spans, kv_heads, group, dim, page_size,
 
     (queries, pool), (plain_queries, plain_pool) = compute(native), compute(PLAIN)
     assert_near(queries, plain_queries)
-    assert_near(pool, plain_pool, max(2e-5, torch.finfo(dtype).eps))
+    assert_near(pool.float(), plain_pool.float(), max(2e-5, torch.finfo(dtype).eps))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -182,7 +186,32 @@ def test_stored_values_round_as_torch_does(native, dtype):
     assert_close(pool[0, 0, 0, 1], values.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
-@each_dtype
+def test_fp8_rounds_to_the_nearest_and_saturates(native):
+    """Ties and their neighbours, as above. torch itself would turn large values into NaN."""
+    bits = torch.arange(-(2**31), 2**31, 1 << 19)[:, None] + torch.tensor([-1, 0, 1])
+    values = bits.int().view(torch.float32).view(-1, 256)
+    tokens = len(values)
+    batch = Batch.of([BatchRow([0] * tokens, 0, [0], None)], tokens)
+    expected = values.nan_to_num(448).clamp(-448, 448).to(FP8).float().copysign(values)
+    for kernels in (native, PLAIN):
+        pool, rotation = torch.zeros(1, 1, 1, 2, tokens, 256, dtype=FP8), random_rotation(1, 256)
+        rotation = Rotation(*(each.repeat(tokens, 1) for each in rotation))
+        kernels.rotate_and_store(values.repeat(1, 3), rotation, None, batch, pool, 0)
+        assert torch.equal(pool[0, 0, 0, 1].float(), expected)
+        assert not pool.float().isnan().any()
+
+
+@pytest.mark.parametrize("tokens", [1, 200], ids=["by splits", "by chunks"])
+def test_every_fp8_value_is_read_exactly(native, tokens):
+    """A window of one token gives back its value."""
+    codes = torch.tensor([code for code in range(256) if code % 128 != 127], dtype=torch.uint8)
+    pool = codes.view(FP8).expand(1, 1, 1, 2, tokens, 254).contiguous()
+    batch = Batch.of([BatchRow([0] * tokens, 0, [0], None)], tokens)
+    attended = native.attend(torch.randn(tokens, 254), batch, pool, 0, 1)
+    assert torch.equal(attended, pool[0, 0, 0, 1].float())
+
+
+@each_kv_dtype
 @settings(max_examples=50)
 @given(ragged_rows, st.integers(1, 2), st.integers(1, 8), head_dims, page_sizes)
 @example([(0, 1), (0, 2), (31, 1), (32, 1), (256, 1), (47, 2), (0, 300)], 3, 3, 64, 16)
@@ -200,7 +229,7 @@ def without_the_past(rows, pool, window_tokens, chunked=False):
     for row, table in zip(rows, batch.page_tables, strict=True):
         behind = row.start_token % window_tokens if chunked else window_tokens - 1
         unseen = torch.arange(max(0, row.start_token - behind))
-        pool[table[unseen // page_size], :, :, :, unseen % page_size] = torch.nan
+        pool[table[unseen // page_size], :, :, :, unseen % page_size] = pool.new_tensor(torch.nan)
         table[: len(unseen) // page_size] = -1
     return batch
 
@@ -214,24 +243,28 @@ def without_the_past(rows, pool, window_tokens, chunked=False):
     st.booleans(),
     softcaps,
     st.booleans(),
+    st.booleans(),
 )
-@example([(0, 300), (47, 2), (48, 1), (0, 1)], 1, 16, 1, False, None, False)
-@example([(9000, 1), (5000, 200)], 3, 7, 1000, True, None, False)
-@example([(999, 1), (1000, 1), (995, 9), (1900, 200)], 3, 7, 1000, True, 50.0, True)
+@example([(0, 300), (47, 2), (48, 1), (0, 1)], 1, 16, 1, False, None, False, False)
+@example([(9000, 1), (5000, 200)], 3, 7, 1000, True, None, False, False)
+@example([(999, 1), (1000, 1), (995, 9), (1900, 200)], 3, 7, 1000, True, 50.0, True, True)
 def test_attend_with_each_option(
-    native, spans, group, page_size, window_tokens, has_sinks, softcap, chunked
+    native, spans, group, page_size, window_tokens, has_sinks, softcap, chunked, biased
 ):
-    queries, rows, pool = attention_case(spans, torch.bfloat16, group=group, page_size=page_size)
+    dtype = FP8 if biased else torch.bfloat16
+    queries, rows, pool = attention_case(spans, dtype, group=group, page_size=page_size)
+    key_bias = torch.randn(2, max(row.end_token for row in rows), 24) if biased else None
     sinks = None
     if has_sinks:
         sinks = 3 + 2 * torch.randn(2 * group)
         sinks[:2] = torch.tensor([-200, 200])
     batch = without_the_past(rows, pool, window_tokens, chunked)
-    case = queries, batch, pool, LAYER, window_tokens, sinks, softcap, chunked
+    case = queries, batch, pool, LAYER, window_tokens, sinks, softcap, chunked, key_bias
     assert_near(native.attend(*case), PLAIN.attend(*case))
+    assert_near(torch_ops.attend(*case), PLAIN.attend(*case))
 
 
-@each_dtype
+@each_kv_dtype
 @settings(max_examples=40)
 @given(
     st.integers(0, 600) | st.integers(4000, 9000),
@@ -259,6 +292,7 @@ def test_a_token_attends_alike_alone_and_in_any_chunk(
         3 * torch.randn(group) if has_sinks else None,
         softcap,
         chunked,
+        torch.randn(1, row.end_token, dim) if dtype == FP8 and has_sinks else None,
     )
     starts = itertools.accumulate(chunks, initial=start)
     cut = [
@@ -292,6 +326,12 @@ def test_a_missing_page_within_the_window_is_refused(native):
     batch = without_the_past(rows, pool, 9)
     with pytest.raises(IndexError, match="outside the pool"):
         native.attend(queries, batch, pool, LAYER, 10)
+
+
+def test_a_context_past_the_key_bias_is_refused(native):
+    queries, rows, pool = attention_case([(40, 2)], FP8)
+    with pytest.raises(IndexError):
+        native.attend(queries, Batch.of(rows, 16), pool, LAYER, key_bias=torch.ones(2, 41, 24))
 
 
 def test_attend_survives_scores_that_would_overflow_exp(native):
@@ -385,16 +425,18 @@ def dense_layer(kernels, dtype, hidden, inner, heads, dim, fancy):
         activation="gelu_tanh" if fancy else "silu",
         down=matrix(kernels.pack, hidden, inner),
         eps=1e-3,
+        key_bias=torch.randn(1, 700, dim) if fancy else None,
     )
 
 
-@each_dtype
+@each_kv_dtype
 @settings(max_examples=20)
 @given(ragged_rows, st.integers(1, 90), st.integers(1, 200), st.integers(1, 4), st.booleans())
 def test_a_fused_stack_equals_its_kernels_to_the_bit(
     native, dtype, spans, hidden, inner, heads, fancy
 ):
-    layers = [dense_layer(native, dtype, hidden, inner, heads, 24, fancy) for _ in range(LAYERS)]
+    weights = torch.bfloat16 if dtype == FP8 else dtype
+    layers = [dense_layer(native, weights, hidden, inner, heads, 24, fancy) for _ in range(LAYERS)]
     rows, pages = scattered_rows(spans, 16)
     batch, pool = Batch.of(rows, 16), torch.randn(pages, 1, LAYERS, 2, 16, 24).to(dtype)
     x, rotation = torch.randn(len(batch.slots), hidden), random_rotation(len(batch.slots), 24)
@@ -403,7 +445,8 @@ def test_a_fused_stack_equals_its_kernels_to_the_bit(
     for number, layer in enumerate(layers):
         qkv = native.linear(native.rms_norm(x, layer.attention_norm, layer.eps), layer.qkv)
         queries = native.rotate_and_store(qkv, rotation, layer.head_norm, batch, pool, number)
-        x = native.linear(native.attend(queries, batch, pool, number), layer.output, x)
+        attended = native.attend(queries, batch, pool, number, key_bias=layer.key_bias)
+        x = native.linear(attended, layer.output, x)
         normed = native.rms_norm(x, layer.mlp_norm, layer.eps)
         x = native.linear(
             native.gated_linear(normed, layer.gate_up, layer.activation), layer.down, x

@@ -14,12 +14,14 @@ from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 from engine.batch import Batch, BatchRow
 from engine.kernels.interface import HeadNorm, Rotation
 from engine.kernels.plain import PlainKernels
+from engine.kernels.triton_ops.architecture import Architecture
 from engine.kernels.triton_ops.backend import TritonKernels
 from wire.keys import pages_for
 
 PLAIN = PlainKernels()
 LAYERS, LAYER = 3, 1
 TOLERANCES = {torch.float32: 3e-5, torch.float16: 3e-3, torch.bfloat16: 2.5e-2}
+FP8 = torch.float8_e4m3fn
 # Reading this page would fault.
 NO_PAGE = 2**31 - 1
 
@@ -227,6 +229,71 @@ def test_attend_with_one_option_alone(device, option):
     check_attention(device, *attention_case(USUAL, [(170, 90), (330, 1)], window), window, sinks)
 
 
+def kernels_as_on(capability, dtype):
+    """Cards before sm_89 take FP8 as bytes, which later ones can do too."""
+    gpu = Architecture.current()
+    return TritonKernels(dtype, gpu=gpu._replace(capability=min(capability, gpu.capability)))
+
+
+@pytest.mark.parametrize("spans", [[(90, 30), (0, 3)], [(99, 1), (100, 1), (290, 1)]], ids=len)
+@pytest.mark.parametrize(
+    ("shape", "capability", "in_fp8", "softcap", "chunked", "biased"),
+    [
+        (EXACT, 90, False, 1.5, True, False),
+        (EXACT, 80, True, None, False, True),
+        (GPT_OSS, 80, True, 20.0, True, False),
+        (USUAL, 90, True, None, False, True),
+        (Shape(torch.bfloat16, 1, 4, 512, 16), 90, True, None, False, False),
+    ],
+    ids=str,
+)
+def test_attend_in_fp8_and_with_caps_and_chunks(
+    device, spans, shape, capability, in_fp8, softcap, chunked, biased
+):
+    queries, batch, pool = attention_case(shape, spans, 100)
+    pool = pool.to(FP8) if in_fp8 else pool
+    bias = torch.randn(shape.kv_heads, 291, shape.dim).to(shape.dtype) if biased else None
+    options = LAYER, 100, None, softcap, chunked
+    actual = kernels_as_on(capability, shape.dtype).attend(
+        queries.to(device), moved(batch, device), pool.to(device), *options,
+        bias.to(device) if biased else None,
+    )  # fmt: skip
+    assert_near(actual, PLAIN.attend(queries.float(), batch, pool, *options, bias), slack=2)
+
+
+@pytest.mark.parametrize(("shape", "normed"), [(EXACT, False), (USUAL, False), (GPT_OSS, True)])
+def test_rotate_and_store_in_fp8(device, shape, normed):
+    rows, pages = scattered_rows([(0, 1), (13, 4)], shape.page_size)
+    batch = Batch.of(rows, shape.page_size)
+    qkv, rotation = rope_inputs(shape, len(batch.slots))
+    norm = HeadNorm(torch.randn(shape.dim), torch.randn(shape.dim), 1e-2) if normed else None
+    expected = torch.ones(pages, shape.kv_heads, LAYERS, 2, shape.page_size, shape.dim).to(FP8)
+    pool = expected.to(device, copy=True)
+    queries = rotate_and_store(qkv, rotation, norm, batch, pool)
+    assert_near(
+        queries, PLAIN.rotate_and_store(qkv.float(), rotation, norm, batch, expected, LAYER)
+    )
+    assert_close(pool.cpu().float(), expected.float(), atol=2**-9, rtol=2**-3)
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_fp8_values_round_to_the_nearest_saturate_and_are_read_exactly(device, capability):
+    """Every tie and its neighbours, and what is not finite. A window of 1 gives back a value."""
+    ties = torch.arange(115 << 23, 147 << 23, 1 << 19)[:, None] + torch.tensor([-1, 0, 1])
+    values = ties.int().view(torch.float32).view(-1, 128)
+    values[-1, -3:] = torch.tensor([0, torch.inf, torch.nan])
+    values = torch.cat([values, -values])
+    tokens = len(values)
+    batch = moved(Batch.of([BatchRow([0] * tokens, 0, [0], None)], tokens), device)
+    pool = torch.zeros(1, 1, LAYERS, 2, tokens, 128, dtype=FP8, device=device)
+    qkv, rotation = rope_inputs(Shape(torch.float32, 1, 1, 128, tokens), tokens)
+    qkv[:, -128:] = values
+    queries = rotate_and_store(qkv, rotation, None, batch, pool)
+    attended = kernels_as_on(capability, torch.float32).attend(queries * 0, batch, pool, LAYER, 1)
+    expected = values.nan_to_num(448).clamp(-448, 448).to(FP8).float().copysign(values)
+    assert torch.equal(attended.cpu(), expected)
+
+
 def sinks_of(shape):
     sinks = 3 + 2 * torch.randn(shape.kv_heads * shape.group)
     sinks[:2] = torch.tensor([-200, 200])
@@ -304,5 +371,5 @@ def test_pool_offsets_past_31_bits(device):
 def test_a_pool_that_the_kernels_would_misread_is_refused(device):
     queries, batch, pool = attention_case(USUAL, [(3, 1)])
     for bad in [pool.float(), pool[:, :, :1].contiguous(), pool.transpose(0, 1)]:
-        with pytest.raises(ValueError, match=r"contiguous pool of torch\.float16 that has a layer"):
+        with pytest.raises(ValueError, match=r"contiguous pool of torch\.float16 or FP8 that has"):
             attend(device, queries, batch, bad)

@@ -46,6 +46,7 @@ class PreNormLayer(Generic[Matrix]):
             activation=mlp.activation,
             down=mlp.down.matrix,
             eps=eps,
+            key_bias=attention.key_bias,
         )
 
     def forward(self, x: Tensor, context: ForwardContext) -> Tensor:
