@@ -168,6 +168,15 @@ def save_tiny_model(folder, family, seed=0, **overrides):
     return folder
 
 
+def save_model_with_large_keys(folder):
+    """As in Qwen2.5, its first layer's keys are mostly their bias. One of two heads has it."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(save_tiny_model(folder, "qwen2"))
+    bias = model.model.layers[0].self_attn.k_proj.bias.detach().view(2, -1)
+    bias[1, [7, 15]] = torch.tensor([200.0, -90.0])  # the pair that RoPE turns most slowly
+    model.save_pretrained(folder, max_shard_size="100KB")
+    return folder
+
+
 def _byte_tokenizer():
     """One token a byte, so that a random model's output is full of split and broken characters."""
     pieces = ["<pad>", "<s>", "</s>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]

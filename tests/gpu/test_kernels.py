@@ -276,6 +276,7 @@ def test_rotate_and_store_in_fp8(device, shape, normed):
     assert_close(pool.cpu().float(), expected.float(), atol=2**-9, rtol=2**-3)
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")
 @pytest.mark.parametrize("capability", [80, 90])
 def test_fp8_values_round_to_the_nearest_saturate_and_are_read_exactly(device, capability):
     """Every tie and its neighbours, and what is not finite. A window of 1 gives back a value."""
