@@ -4,6 +4,8 @@ A worker checks the Triton kernels against these, and under --no-deterministic o
 Some wait for the device, so no graph can hold them.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -12,14 +14,17 @@ from engine.kernels.delta import DeltaWeights, PlainDelta
 from engine.kernels.experts import LoopedBank, LoopedExperts
 from engine.kernels.interface import HeadNorm, Rotation
 from engine.kernels.mamba import MambaWeights, PlainMamba
-from engine.kernels.plain import PlainKernels, PlainMatrix, read_kv, window_starts
+from engine.kernels.plain import PlainKernels, read_kv, window_starts
+from engine.kernels.torch_products import TorchProducts
 from engine.kernels.triton_ops.experts import TritonBank
+from engine.kernels.triton_ops.packing import of_expert
 
-_PLAIN = PlainKernels()
+_PLAIN, _PRODUCTS = PlainKernels(), TorchProducts()
+_EXPERTS: LoopedExperts[Any] = LoopedExperts(_PRODUCTS)
 _MOST_SCORES = 1 << 26  # at once, since a chunk's on a long context would take tens of GiB
 
-linear, gated_linear = _PLAIN.linear, _PLAIN.gated_linear
-route = LoopedExperts(_PLAIN).route
+linear, gated_linear = _PRODUCTS.linear, _PRODUCTS.gated_linear
+route = _EXPERTS.route
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -74,13 +79,8 @@ def attend(
 
 
 def mix_experts(x: Tensor, bank: TritonBank, chosen: Tensor, shares: Tensor) -> Tensor:
-    def matrices(weights: Tensor, biases: Tensor | None) -> list[PlainMatrix]:
-        cast = [None] * len(weights) if biases is None else biases.to(x.dtype)
-        return list(map(PlainMatrix, weights, cast))
-
-    gate_up, down, gate_up_bias, down_bias = bank.stacked
-    pairs = zip(matrices(gate_up, gate_up_bias), matrices(down, down_bias), strict=True)
-    return LoopedExperts(_PLAIN).mix(x, LoopedBank(list(pairs), bank.activation), chosen, shares)
+    pairs = [(of_expert(bank.gate_up, e), of_expert(bank.down, e)) for e in range(bank.experts)]
+    return _EXPERTS.mix(x, LoopedBank(pairs, bank.activation), chosen, shares)
 
 
 def mix_mamba(

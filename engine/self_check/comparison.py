@@ -7,13 +7,17 @@ from torch import Tensor
 _ROUNDINGS = 6
 # Some containers have torch multiply float32 as tf32.
 _LEAST_TOLERANCE = 5e-3
+# For inputs in FP8: one near a tie may round either way, and may decide a result.
+FP8_TOLERANCE = torch.finfo(torch.float8_e4m3fn).eps
 
 
 class Mismatch(Exception):
     """Its text is a clause that says what is wrong."""
 
 
-def expect_close(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
+def expect_close(
+    actual: Tensor, expected: Tensor, dtype: torch.dtype, least_tolerance: float = 0.0
+) -> None:
     """Takes [tokens, features], computed in `dtype`.
 
     Trained weights make some features far larger than others, and a sum that cancels keeps the
@@ -23,7 +27,7 @@ def expect_close(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
     known = expected.isfinite()
     squares = expected.square().masked_fill_(~known, 0)
     scale = squares.sqrt() + squares.mean(0).sqrt() + squares.mean(1, keepdim=True).sqrt()
-    tolerance = max(_ROUNDINGS * torch.finfo(dtype).eps, _LEAST_TOLERANCE)
+    tolerance = max(_ROUNDINGS * torch.finfo(dtype).eps, _LEAST_TOLERANCE, least_tolerance)
     # Not `>`, which a NaN would pass.
     wrong = known & ~((actual - expected).abs() <= tolerance * scale)
     if count := int(wrong.sum()):

@@ -15,7 +15,8 @@ from engine.model_loader.loader import LoadedModel
 
 class Crashes:
     def __init__(self, model: LoadedModel, *, deterministic: bool) -> None:
-        self._deterministic = deterministic
+        # --no-deterministic has other products for floats, so it need not avoid the exact ones.
+        self._own_products = deterministic and model.config.quantization is None
         shapes = model.config.identity(), model.layout, model.shard.ranks
         self._scope = hashlib.sha256(repr((triton.__version__, *shapes)).encode()).hexdigest()
 
@@ -32,6 +33,5 @@ class Crashes:
             self._file(kernel).unlink()
 
     def _file(self, kernel: str) -> Path:
-        # --no-deterministic has other products, so it need not avoid those.
-        form = "-exact" * (self._deterministic and kernel.endswith("linear"))
+        form = "-exact" * (self._own_products and kernel.endswith("linear"))
         return cache_home() / "kvrelay" / "crashed-kernels" / f"{kernel}{form}-{self._scope}"

@@ -16,11 +16,13 @@ from engine.kernels.delta import DeltaWeights
 from engine.kernels.dispatch import Kernel, Versions
 from engine.kernels.interface import Activation, HeadNorm, Rotation
 from engine.kernels.mamba import MambaWeights
-from engine.kernels.plain import PlainMatrix
+from engine.kernels.triton_ops import expert_matmul, matmul
 from engine.kernels.triton_ops.backend import TritonKernels
 from engine.kernels.triton_ops.experts import TritonBank
-from engine.kernels.triton_ops.matmul import tokens_of_each_tiling
-from engine.self_check.comparison import expect_close, expect_same_bits
+from engine.kernels.triton_ops.packing import TritonMatrix
+from engine.kernels.triton_ops.quantized import linear as quantized
+from engine.kernels.triton_ops.quantized.matrix import QuantizedMatrix
+from engine.self_check.comparison import FP8_TOLERANCE, expect_close, expect_same_bits
 from wire.keys import pages_for
 
 # More than a row's first tile of queries, as a rule, and no multiple of anything.
@@ -44,16 +46,16 @@ class KernelCheck:
     most_step_tokens: int
     max_model_len: int
 
-    def linear(self, x: Tensor, matrix: PlainMatrix, residual: Tensor | None = None) -> None:
+    def linear(self, x: Tensor, matrix: TritonMatrix, residual: Tensor | None = None) -> None:
         def run(kernel: Kernel, x: Tensor, *residual: Tensor) -> Any:
             return kernel(x, matrix, *residual)
 
-        counts = tokens_of_each_tiling(self.kernels.gpu, matrix.weight, self.most_step_tokens)
-        self._tokenwise(run, [x] if residual is None else [x, residual], counts)
+        self._product(run, [x] if residual is None else [x, residual], matrix)
 
-    def gated_linear(self, x: Tensor, matrix: PlainMatrix, activation: Activation = "silu") -> None:
-        counts = tokens_of_each_tiling(self.kernels.gpu, matrix.weight, self.most_step_tokens)
-        self._tokenwise(lambda kernel, x: kernel(x, matrix, activation), [x], counts)
+    def gated_linear(
+        self, x: Tensor, matrix: TritonMatrix, activation: Activation = "silu"
+    ) -> None:
+        self._product(lambda kernel, x: kernel(x, matrix, activation), [x], matrix)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> None:
         self._tokenwise(lambda kernel, x: kernel(x, weight, eps), [x])
@@ -77,8 +79,12 @@ class KernelCheck:
             shares = logits.gather(1, ranked).sigmoid()
             return kernel(x, bank, ranked.contiguous(), shares)
 
-        logits = x.new_empty(1, len(bank.stacked.down), dtype=torch.float32)
-        self._tokenwise(run, [x, logits], [1, 2 * _TOKENS])
+        logits = x.new_empty(1, bank.experts, dtype=torch.float32)
+        counts = [1, 2 * _TOKENS]
+        if any(isinstance(matrix, QuantizedMatrix) for matrix in (bank.gate_up, bank.down)):
+            many = expert_matmul.least_picks_for_large_tiles(bank.experts) // chosen.shape[1] + 1
+            counts.append(min(many, self.most_step_tokens))
+        self._tokenwise(run, [x, logits], counts, _least_tolerance(bank.gate_up, bank.down))
 
     def rope(
         self,
@@ -164,8 +170,22 @@ class KernelCheck:
 
     mamba = delta_rule
 
+    def _product(
+        self, run: Callable[..., Tensor], like: Sequence[Tensor], matrix: TritonMatrix
+    ) -> None:
+        gpu, most_tokens = self.kernels.gpu, self.most_step_tokens
+        if isinstance(matrix, QuantizedMatrix):
+            counts = quantized.tokens_of_each_tiling(gpu, like[0].dtype, matrix, most_tokens)
+        else:
+            counts = matmul.tokens_of_each_tiling(gpu, matrix.weight, most_tokens)
+        self._tokenwise(run, like, counts, _least_tolerance(matrix))
+
     def _tokenwise(
-        self, run: Callable[..., Tensor], like: Sequence[Tensor], counts: Sequence[int] = (1,)
+        self,
+        run: Callable[..., Tensor],
+        like: Sequence[Tensor],
+        counts: Sequence[int] = (1,),
+        least_tolerance: float = 0.0,
     ) -> None:
         """`run` takes a kernel, and tensors with a line for each token, which it may overwrite."""
         most = max(*counts, _TOKENS)
@@ -175,7 +195,7 @@ class KernelCheck:
             return run(kernel, *(each[-tokens:].clone() for each in inputs))
 
         whole = last(most, self.versions.triton)
-        expect_close(whole, last(most, self.versions.torch), like[0].dtype)
+        expect_close(whole, last(most, self.versions.torch), like[0].dtype, least_tolerance)
         for tokens in set(counts) - {most}:
             # Among the others, since a few tokens do not tell a feature's size.
             merged = torch.cat([whole[:-tokens], last(tokens, self.versions.triton)])
@@ -192,3 +212,8 @@ class KernelCheck:
 
     def _batch(self, rows: Sequence[BatchRow], page_size: int) -> Batch:
         return Batch.of(rows, page_size).moved(lambda tensor: tensor.to(self.generator.device))
+
+
+def _least_tolerance(*matrices: TritonMatrix) -> float:
+    in_fp8 = any(isinstance(each, QuantizedMatrix) and each.form.fp8_inputs for each in matrices)
+    return FP8_TOLERANCE if in_fp8 else 0.0

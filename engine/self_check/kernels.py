@@ -10,6 +10,7 @@ from torch import Tensor
 from engine.batch import Batch, BatchRow
 from engine.cuda.gpu import Gpu
 from engine.kernels.dispatch import KernelDispatcher
+from engine.kernels.triton_ops.quantized.matrix import QuantizedForm
 from engine.model_loader.loader import LoadedModel
 from engine.self_check.comparison import Mismatch, cause_of
 from engine.self_check.crashes import Crashes
@@ -98,6 +99,8 @@ def _calls_of(
 
 
 def _shapes(value: object) -> Hashable:
+    if isinstance(value, QuantizedForm | str):
+        return value
     if isinstance(value, tuple):
         return tuple(map(_shapes, value))
-    return value.shape if isinstance(value, Tensor) else type(value).__name__
+    return (value.shape, value.dtype) if isinstance(value, Tensor) else type(value).__name__

@@ -1,7 +1,8 @@
 """Compiles, with no GPU, what a step launches: `python -m tests.gpu.compile_kernels 90`.
 
-Names of MODELS may follow. It prints a line of JSON for each compilation. The tensors are on the
-`meta` device and have no values, so code that waits for one raises.
+Names of MODELS or of quantisation SCHEMES may follow. It prints a line of JSON for each
+compilation. The tensors are on the `meta` device and have no values, so code that waits for one
+raises.
 """
 
 import json
@@ -17,9 +18,10 @@ import triton
 from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 
+from benchmarks.gpu.schemes import SCHEMES
 from engine.batch import Batch
 from engine.cuda.sampler import sample_on_device
-from engine.kernels.experts import ClampedGlu
+from engine.kernels.experts import ClampedGlu, Expert
 from engine.kernels.interface import HeadNorm, Rotation
 from engine.kernels.triton_ops.architecture import Architecture
 from engine.kernels.triton_ops.backend import TritonKernels
@@ -136,6 +138,29 @@ def run_step(model, kernels, row_tokens, layer, experts, mixers):
     sample_on_device(kernels.linear(x[:rows], table), draws, upload)
 
 
+def run_model(model, gpu):
+    kernels = TritonKernels(model.dtype, deterministic=model.deterministic, gpu=gpu)
+    experts, mixers = optional_layers(model, kernels)
+    for layer, row_tokens in enumerate(STEPS):
+        with NoOtherUploads():
+            run_step(model, kernels, row_tokens, layer, experts, mixers[layer])
+
+
+def run_quantized(scheme, gpu):
+    """Llama-3.1-8B's MLP in each tiling, and GPT-OSS's experts, which no run divides."""
+    dtype, meta = torch.bfloat16, torch.device("meta")
+    kernels = TritonKernels(dtype, gpu=gpu)
+    gate_up = kernels.pack_gated(scheme.random_weight(2 * 14336, 4096, meta), None)
+    weights = [scheme.random_weight(rows, 2880, meta) for rows in (5760, 2880)]
+    expert = Expert(*weights, empty(5760), empty(2880))
+    bank = kernels.experts.pack([expert] * 2, 2, ClampedGlu(1.702, 7.0))
+    for tokens in (1, 48, 4096):
+        with NoOtherUploads():
+            kernels.gated_linear(kernels.embed(empty(tokens, dtype=torch.int64), gate_up), gate_up)
+            chosen = empty(tokens, 2, dtype=torch.int64)
+            kernels.experts.mix(empty(tokens, 2880, dtype=dtype), bank, chosen, empty(tokens, 2))
+
+
 def upload(host):
     return empty(*host.shape, dtype=host.dtype)
 
@@ -194,14 +219,12 @@ def describe(kernel):
 def main():
     gpu = GPUS[int(sys.argv[1])]
     compiled = compile_instead_of_launching(gpu.capability)
-    for name in sys.argv[2:] or MODELS:
+    for name in sys.argv[2:] or [*MODELS, *SCHEMES]:
         compiled.clear()
-        model = MODELS[name]
-        kernels = TritonKernels(model.dtype, deterministic=model.deterministic, gpu=gpu)
-        experts, mixers = optional_layers(model, kernels)
-        for layer, row_tokens in enumerate(STEPS):
-            with NoOtherUploads():
-                run_step(model, kernels, row_tokens, layer, experts, mixers[layer])
+        if name in SCHEMES:
+            run_quantized(SCHEMES[name], gpu)
+        else:
+            run_model(MODELS[name], gpu)
         for kernel in compiled:
             print(json.dumps({"model": name, **describe(kernel)}), flush=True)
 

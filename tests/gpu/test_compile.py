@@ -5,12 +5,13 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from tests.gpu.compile_kernels import GPUS
+from tests.gpu.compile_kernels import GPUS, MODELS
 
 ROOT = Path(__file__).parents[2]
 # torch 2.13 brings the first, which is installed. torch 2.11 brings the second.
@@ -22,6 +23,15 @@ BUILDS = dict.fromkeys(TARGETS, EVERY_KERNEL) | {
     # It has the least shared memory.
     ("3.7", 89): ["llama", "wide heads", "odd", "float32"],
 }
+# A sample, for the time that they take.
+QUANTIZED = {
+    ("3.6", 80): "FP8 in blocks",
+    ("3.7", 89): "FP8, static",
+    ("3.7", 90): "FP8 in blocks",
+    ("3.6", 90): "INT4, reordered",
+    ("3.7", 100): "MXFP4",
+}
+QUANTIZED_PRODUCTS = ["_quantized_linear_kernel", "_expert_matmul_kernel"]
 ATTENTION = ["_prefill_kernel", "_decode_kernel"]
 TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
@@ -36,9 +46,8 @@ def compiled():
         version, capability = target
         command = [sys.executable, "-m", "tests.gpu.compile_kernels", str(capability)]
         paths = {"PYTHONPATH": TRITON_PATHS[version]}
-        output = subprocess.check_output(
-            [*command, *BUILDS[target]], cwd=ROOT, env=environment | paths, text=True
-        )
+        command += BUILDS[target] + ([QUANTIZED[target]] if target in QUANTIZED else [])
+        output = subprocess.check_output(command, cwd=ROOT, env=environment | paths, text=True)
         kernels = [json.loads(line) for line in output.splitlines()]
         assert all(kernel["triton"].startswith(version) for kernel in kernels)
         return kernels
@@ -68,9 +77,12 @@ def uses(kernel, prefix):
 @each_target
 def test_every_kernel_compiles_once_for_a_model_whatever_the_batch(compiled, target):
     """So the start-up check has seen each. That check goes through the products' tilings too."""
-    names = [(k["model"], k["kernel"]) for k in compiled[target] if k["kernel"] != "_linear_kernel"]
-    assert len(names) == len(set(names)), names
-    assert {kernel["kernel"] for kernel in compiled[target]} == entry_kernels()
+    counts = Counter((k["model"], k["kernel"]) for k in compiled[target] if k["model"] in MODELS)
+    for (_, name), count in counts.items():
+        # The experts have two products.
+        assert name == "_linear_kernel" or count == 1 + (name == "_expert_matmul_kernel"), name
+    only_quantized = {"_quantized_linear_kernel", "_prepare_inputs_kernel"}
+    assert {name for _, name in counts} == entry_kernels() - only_quantized
 
 
 def test_kernels_fit_shared_memory_and_registers(compiled):
@@ -78,7 +90,8 @@ def test_kernels_fit_shared_memory_and_registers(compiled):
         for kernel in kernels:
             assert kernel["shared_bytes"] <= GPUS[capability].shared_bytes, kernel
             assert kernel["tensor_memory_columns"] <= 512, kernel
-            assert kernel["spilled_bytes"] <= (0 if kernel["model"] == "llama" else 256), kernel
+            may_spill = kernel["model"] in MODELS.keys() - {"llama"}
+            assert kernel["spilled_bytes"] <= (256 if may_spill else 0), kernel
 
 
 @each_target
@@ -87,10 +100,24 @@ def test_every_tiling_sums_with_one_kind_of_instruction(compiled, target):
     wanted = TENSOR_CORES[target[1]]
     others = tuple(set(TENSOR_CORES.values()) - {wanted})
     for kernel in compiled[target]:
-        if kernel["kernel"] in [*ATTENTION, "_linear_kernel"]:
+        if kernel["kernel"] in [*ATTENTION, *QUANTIZED_PRODUCTS, "_linear_kernel"]:
             assert uses(kernel, wanted) and not uses(kernel, others), kernel
             # This form of the asynchronous copy moves 16 bytes a thread, and never fewer.
             assert uses(kernel, "cp.async.cg"), kernel
+
+
+@pytest.mark.parametrize("target", QUANTIZED, ids=str)
+def test_fp8_tensor_cores_are_used_where_the_card_has_them(compiled, target):
+    scheme = QUANTIZED[target]
+    products = [
+        k for k in compiled[target] if k["model"] == scheme and k["kernel"] in QUANTIZED_PRODUCTS
+    ]
+    # Three tilings of a dense product, and two of each of the experts'.
+    assert len(products) == 7
+    for kernel in products:
+        assert uses(kernel, TENSOR_CORES[target[1]]), kernel
+        in_fp8 = {".e4m3.e4m3" in each for each in kernel["instructions"] if ".f32." in each}
+        assert (True in in_fp8) == (scheme.startswith("FP8") and target[1] >= 89), kernel
 
 
 def test_float32_is_not_rounded_to_tf32(compiled):

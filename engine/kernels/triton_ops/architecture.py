@@ -19,6 +19,11 @@ class Architecture(NamedTuple):
         return cls(capability, gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
 
     @property
+    def has_fp8(self) -> bool:
+        """Tensor cores for it, and conversions. On older cards Triton refuses the type."""
+        return self.capability >= 89
+
+    @property
     def has_large_shared_memory(self) -> bool:
         """Hopper's and Blackwell's data centre cards do. An A100 has 163 KiB, and others 99."""
         return self.shared_bytes >= 227 << 10

@@ -14,7 +14,6 @@ from torch.nn import functional
 from engine.batch import Batch
 from engine.kernels import fp8_kv
 from engine.kernels.interface import Activation, DenseLayer, HeadNorm, Rotation
-from engine.kernels.plain import PlainMatrix
 from engine.kernels.triton_ops import matmul, rope, tokenwise
 from engine.kernels.triton_ops.architecture import Architecture
 from engine.kernels.triton_ops.attention import decode, prefill
@@ -22,6 +21,10 @@ from engine.kernels.triton_ops.attention.splits import new_workspace
 from engine.kernels.triton_ops.delta import TritonDelta
 from engine.kernels.triton_ops.experts import TritonExperts
 from engine.kernels.triton_ops.mamba import TritonMamba
+from engine.kernels.triton_ops.packing import TritonMatrix, pack
+from engine.kernels.triton_ops.quantized import linear as quantized
+from engine.kernels.triton_ops.quantized.matrix import QuantizedMatrix, dequantize_rows
+from engine.kernels.weight import Weight
 
 
 class TritonKernels:
@@ -39,22 +42,28 @@ class TritonKernels:
         # Steps run one after another, so graphs and eager steps share it.
         self._workspace = cache(new_workspace)
 
-    def pack(self, weight: Tensor, bias: Tensor | None) -> PlainMatrix:
-        weight = weight.to(self._dtype).contiguous()
-        return PlainMatrix(weight, None if bias is None else bias.to(self._dtype))
+    def pack(self, weight: Weight, bias: Tensor | None) -> TritonMatrix:
+        return pack(weight, None if bias is None else bias.to(self._dtype), self._dtype, self.gpu)
 
-    def pack_gated(self, gate_up: Tensor, bias: Tensor | None) -> PlainMatrix:
+    def pack_gated(self, gate_up: Weight, bias: Tensor | None) -> TritonMatrix:
         return self.pack(gate_up, bias)
 
-    def fuse(self, layers: Sequence[DenseLayer[PlainMatrix]]) -> None:
+    def fuse(self, layers: Sequence[DenseLayer[TritonMatrix]]) -> None:
         """A CUDA graph already makes one launch of them."""
 
-    def embed(self, token_ids: Tensor, table: PlainMatrix) -> Tensor:
-        return functional.embedding(token_ids, table.weight)
+    def embed(self, token_ids: Tensor, table: TritonMatrix) -> Tensor:
+        if not isinstance(table, QuantizedMatrix):
+            return functional.embedding(token_ids, table.weight)
+        rows = dequantize_rows(table, token_ids).to(self._dtype)
+        if table.input_order is None:
+            return rows
+        return torch.empty_like(rows).index_copy_(1, table.input_order.long(), rows)
 
-    def linear(self, x: Tensor, matrix: PlainMatrix, residual: Tensor | None = None) -> Tensor:
+    def linear(self, x: Tensor, matrix: TritonMatrix, residual: Tensor | None = None) -> Tensor:
+        added = None if residual is None else residual.contiguous()
+        if isinstance(matrix, QuantizedMatrix):
+            return quantized.linear(x.contiguous(), matrix, self.gpu, added)
         if self.deterministic:
-            added = None if residual is None else residual.contiguous()
             return matmul.linear(x.contiguous(), matrix, self.gpu, added)
         if residual is None:
             return functional.linear(x, matrix.weight, matrix.bias)
@@ -62,8 +71,10 @@ class TritonKernels:
         return residual if matrix.bias is None else residual.add_(matrix.bias)
 
     def gated_linear(
-        self, x: Tensor, matrix: PlainMatrix, activation: Activation = "silu"
+        self, x: Tensor, matrix: TritonMatrix, activation: Activation = "silu"
     ) -> Tensor:
+        if isinstance(matrix, QuantizedMatrix):
+            return quantized.linear(x.contiguous(), matrix, self.gpu, activation=activation)
         if self.deterministic:
             return matmul.linear(x.contiguous(), matrix, self.gpu, activation=activation)
         return tokenwise.gate(self.linear(x, matrix), activation)

@@ -104,20 +104,9 @@ def _linear_kernel(
     BLOCK_TOKENS: tl.constexpr, BLOCK_ROWS: tl.constexpr, RUN_INPUTS: tl.constexpr,
     RUNS: tl.constexpr,
 ):  # fmt: skip
-    # The rows of the matrix for each output: a gate and its up projection are made neighbours.
     WAYS: tl.constexpr = 1 if ACTIVATION is None else 2
-    BLOCK_OUTPUTS: tl.constexpr = BLOCK_ROWS // WAYS
-    group_programs = _GROUP_TILES * tl.cdiv(outputs, BLOCK_OUTPUTS)
-    first_tile = tl.program_id(0) // group_programs * _GROUP_TILES
-    group_tiles = tl.minimum(tl.cdiv(tokens, BLOCK_TOKENS) - first_tile, _GROUP_TILES)
-    in_group = tl.program_id(0) % group_programs
-    first_output = in_group // group_tiles * BLOCK_OUTPUTS
-    places = (first_tile + in_group % group_tiles) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+    places, first_output, rows = locate_tile(tokens, outputs, WAYS, BLOCK_TOKENS, BLOCK_ROWS)
     real = (places < tokens)[:, None]
-
-    lanes = tl.arange(0, BLOCK_ROWS)
-    # Lanes past the edge repeat the last row, so that only the store has to mask them.
-    rows = tl.minimum(first_output + lanes // WAYS, outputs - 1) + lanes % WAYS * outputs
     columns = tl.arange(0, RUN_INPUTS)[None, :]
     x_at = x + places.to(tl.int64)[:, None] * inputs + columns
     weight_at = weight + rows.to(tl.int64)[:, None] * inputs + columns
@@ -133,15 +122,51 @@ def _linear_kernel(
                 xs = tl.load(x_at + first, mask=real, other=0.0)
                 weights = tl.load(weight_at + first)
             sums = tl.dot(xs, tl.trans(weights), sums, input_precision="ieee")
+    finish_tile(out, sums, bias, places, first_output, rows, tokens, outputs, ADDS, ACTIVATION)
 
+
+@triton.jit
+def locate_tile(
+    tokens, outputs, WAYS: tl.constexpr, BLOCK_TOKENS: tl.constexpr, BLOCK_ROWS: tl.constexpr
+):
+    """This program's tokens, its first output and its rows of the matrix."""
+    BLOCK_OUTPUTS: tl.constexpr = BLOCK_ROWS // WAYS
+    group_programs = _GROUP_TILES * tl.cdiv(outputs, BLOCK_OUTPUTS)
+    first_tile = tl.program_id(0) // group_programs * _GROUP_TILES
+    group_tiles = tl.minimum(tl.cdiv(tokens, BLOCK_TOKENS) - first_tile, _GROUP_TILES)
+    in_group = tl.program_id(0) % group_programs
+    first_output = in_group // group_tiles * BLOCK_OUTPUTS
+    places = (first_tile + in_group % group_tiles) * BLOCK_TOKENS + tl.arange(0, BLOCK_TOKENS)
+    return places, first_output, rows_from(first_output, outputs, WAYS, BLOCK_ROWS)
+
+
+@triton.jit
+def rows_from(first_output, outputs, WAYS: tl.constexpr, BLOCK_ROWS: tl.constexpr):
+    """An output has WAYS rows of the matrix: a gate and its up projection are made neighbours."""
+    lanes = tl.arange(0, BLOCK_ROWS)
+    # Lanes past the edge repeat the last row, so that only the store has to mask them.
+    return tl.minimum(first_output + lanes // WAYS, outputs - 1) + lanes % WAYS * outputs
+
+
+@triton.jit
+def gate_and_up(sums):
+    """Of a tile's sums over `rows_from`."""
+    return tl.split(tl.reshape(sums, [sums.shape[0], sums.shape[1] // 2, 2]))
+
+
+@triton.jit
+def finish_tile(
+    out, sums, bias, places, first_output, rows, tokens, outputs,
+    ADDS: tl.constexpr, ACTIVATION: tl.constexpr,
+):  # fmt: skip
     if bias is not None:
         sums += tl.load(bias + rows).to(tl.float32)[None, :]
     if ACTIVATION is not None:
-        gate, up = tl.split(tl.reshape(sums, [BLOCK_TOKENS, BLOCK_OUTPUTS, 2]))
+        gate, up = gate_and_up(sums)
         sums = activate(gate, ACTIVATION) * up
-    written = (first_output + tl.arange(0, BLOCK_OUTPUTS))[None, :]
+    written = (first_output + tl.arange(0, sums.shape[1]))[None, :]
     out_at = out + places.to(tl.int64)[:, None] * outputs + written
-    stored = real & (written < outputs)
+    stored = (places < tokens)[:, None] & (written < outputs)
     # Rounded first, as in transformers, so that both tiles fit the registers.
     result = sums.to(out.dtype.element_ty)
     if ADDS:
