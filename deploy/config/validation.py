@@ -58,10 +58,12 @@ def unequal_ranks(settings: Settings) -> str | None:
 
 
 def check_against_model(settings: Settings, config: "ModelConfig") -> None:
-    if (settings.max_model_len or 0) > config.max_positions:
+    if (settings.max_model_len or 0) > config.most_positions:
         raise StartupError(
-            f"--max-model-len {settings.max_model_len} exceeds the model's {config.max_positions}"
+            f"--max-model-len {settings.max_model_len} exceeds the model's {config.most_positions}"
         )
+    if config.transformers and settings.deterministic:
+        config.transformers.check_exact()
     sizes = config.tp_sizes()
     for flag, workers, ranks in (
         ("--prefill-tp", settings.prefill, settings.prefill_tp),

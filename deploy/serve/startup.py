@@ -63,6 +63,8 @@ def read_model(
     folder = find_model(settings.model, settings.revision, with_weights=False)
     config = read_config(folder, settings.model_impl)
     check_against_model(settings, config)
+    if config.transformers:
+        process.progress(config.transformers.notice)
     devices = []
     if cards:
         plan = GpuPlan.of(settings, stated, config, cards)

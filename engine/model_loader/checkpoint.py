@@ -71,6 +71,10 @@ class Checkpoint:
         stored = self._allocate(name, shape, FLOATS)
         return lambda index, part: self._read(stored, (slice(index, index + 1), *part))[0]
 
+    def stored_names(self) -> dict[str, str]:
+        """By the name under which a tensor is taken: the one that it has in its file."""
+        return {name: stored.name for name, stored in self._all.items()}
+
     def info(self, name: str) -> TensorInfo | None:
         """Whether or not the tensor has been taken."""
         return stored.info if (stored := self._all.get(name)) else None

@@ -33,31 +33,59 @@ def read_config(
         raise StartupError(f"cannot read {file}: {error}") from error
     if known and known.source == source:
         return known
-    whole = _load(file)
+    whole = read_hf_config(folder)
     quantization = read_quantization(whole)
-    config = native_config(whole, _checkpoint_dtype(whole))
+    config = _choose(whole, source, model_impl)
     return dataclasses.replace(config, quantization=quantization, source=source)
 
 
-def _load(file: Path) -> Any:
+def read_hf_config(folder: Path) -> Any:
     """model_type decides, as in transformers: trainers write any class's name in architectures."""
-    from transformers import AutoConfig, PreTrainedConfig
+    from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, __version__
 
+    file = folder / "config.json"
     try:
-        raw, _ = PreTrainedConfig.get_config_dict(file.parent)
+        raw, _ = PreTrainedConfig.get_config_dict(folder)
         model_type = raw.get("model_type")
         architecture = (raw.get("architectures") or [model_type])[0]
-        if model_type in FAMILIES and not _OTHER_TASKS.search(architecture):
-            return AutoConfig.from_pretrained(file.parent, trust_remote_code=False)
+        if model_type in CONFIG_MAPPING and not _OTHER_TASKS.search(architecture):
+            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # transformers' validators share no narrower base
         raise StartupError(f"cannot read {file}: {error}") from error
     if model_type is None:
-        raise StartupError(f"{file} has no model_type; add one of {', '.join(FAMILIES)}")
-    supported = ", ".join(f"{family.architecture} ({name})" for name, family in FAMILIES.items())
+        raise StartupError(
+            f"{file} has no model_type; add the one that transformers gives the model"
+        )
+    reason = "it is no causal language model, as LlamaForCausalLM is"
+    if model_type not in CONFIG_MAPPING:
+        reason = f"transformers {__version__} does not have it, and a model's own code is never run"
     raise StartupError(
-        f"architecture {architecture} with model_type {model_type} is not supported; "
-        f"these are: {supported}"
+        f"architecture {architecture} with model_type {model_type} is not supported: {reason}"
     )
+
+
+def _choose(hf: Any, source: bytes, model_impl: ModelImpl) -> ModelConfig:
+    dtype, native_refusal = _checkpoint_dtype(hf), ""
+    if hf.model_type in FAMILIES and model_impl != "transformers":
+        try:
+            return native_config(hf, dtype)
+        except StartupError as error:
+            if model_impl == "native":
+                raise
+            native_refusal = str(error)
+    elif model_impl == "native":
+        raise StartupError(
+            f"model_type {hf.model_type} is not supported under --model-impl native; leave that "
+            f"flag out, or take one of {', '.join(FAMILIES)}"
+        )
+    from engine.transformers_backend.reader import transformers_config
+
+    try:
+        return transformers_config(hf, source, dtype, native_refusal)
+    except StartupError as error:
+        if not native_refusal:
+            raise
+        raise StartupError(f"{native_refusal}. On the transformers back end, {error}") from error
 
 
 def _checkpoint_dtype(hf: Any) -> str:

@@ -1,13 +1,15 @@
 """A loaded model: one rank's weights on a device, and what identifies its pages."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
+from engine.batch import Batch
 from engine.kernels.interface import Kernels
 from engine.model_loader.checkpoint import Checkpoint, RandomCheckpoint
-from engine.model_loader.config_file import read_config
+from engine.model_loader.config_file import read_config, read_hf_config
 from engine.models.config import ModelConfig
 from engine.models.decoder import Decoder
 from engine.models.weights import WeightLoader
@@ -17,6 +19,14 @@ from wire.keys import chain_seed
 from wire.settings import Settings
 
 CPU = torch.device("cpu")
+
+
+class Network(Protocol):
+    def forward(self, batch: Batch, pools: Mapping[str, torch.Tensor]) -> torch.Tensor:
+        """Fills in this rank's heads of the batch's pages, and returns [tokens, hidden size]."""
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor | None:
+        """Every rank takes part, and rank 0 alone gets the result."""
 
 
 class LoadedModel:
@@ -44,6 +54,8 @@ class LoadedModel:
         self.layouts = {component: layout.of(self.shard) for component, layout in whole.items()}
         self.dtype: torch.dtype = getattr(torch, self.config.dtype(settings))
         self.max_model_len = settings.max_model_len or self.config.max_positions
+        if self.config.transformers and settings.deterministic:
+            self.config.transformers.check_exact()
         arch, is_dummy = self.config.arch, settings.load_format == "dummy"
         checkpoint = (
             RandomCheckpoint(self.dtype, device)
@@ -54,10 +66,12 @@ class LoadedModel:
         loader = WeightLoader(
             checkpoint, kernels, self.dtype, collectives, self.config.quantization, fp8_tokens
         )
-        self.network = Decoder(self.config, loader)
+        self.network = self._load_network(loader)
         checkpoint.check_all_taken()
         # Or its pages would bring their rounding into the answers of exact workers.
         identity = self.config.identity() + ("" if settings.deterministic else " not deterministic")
+        if self.max_model_len > self.config.max_positions and self.config.transformers:
+            identity += " long factors"
         digest = checkpoint.digest()
         # The weights' type shapes the KV too. It is named once where the two are the same.
         dtypes = " ".join(dict.fromkeys([self.config.dtype(settings), self.layout.dtype]))
@@ -70,3 +84,11 @@ class LoadedModel:
             name: torch.zeros(1, *each.page_shape, dtype=getattr(torch, each.dtype), device=device)
             for name, each in self.layouts.items()
         }
+
+    def _load_network(self, loader: WeightLoader[Any]) -> Network:
+        if not self.config.transformers:
+            return Decoder(self.config, loader)
+        from engine.transformers_backend.loading import load_network  # late, since it is slow
+
+        hf = read_hf_config(self.folder)
+        return load_network(hf, self.config, loader, self.layouts, self.max_model_len)

@@ -27,9 +27,13 @@ _IGNORED = re.compile(
 )
 
 
+def unwrapped_name(stored: str) -> str:
+    return _WRAPPERS.sub("", stored)
+
+
 def published_name(stored: str, prefix: str, skipped_prefixes: tuple[str, ...]) -> str | None:
     """None for a tensor that is not to be loaded. The prefixes are the family's."""
-    unwrapped = _WRAPPERS.sub("", stored)
+    unwrapped = unwrapped_name(stored)
     bare = _HOLDERS.sub("", unwrapped)
     if bare.startswith(skipped_prefixes) or _IGNORED.search(unwrapped):
         return None

@@ -10,6 +10,7 @@ from typing import Any
 from engine.models.architecture import ArchitectureOptions
 from engine.models.rope import Rope
 from engine.quantization.config import QuantizationConfig
+from engine.transformers_backend.summary import TransformersSummary
 from kvstore.memory.layout import DTYPE_BYTES, FP8, Layout, PageLayout, Shard
 from kvstore.memory.page_ids import FULL, STATE, WINDOW
 from wire.keys import pages_for
@@ -38,10 +39,13 @@ class ModelConfig:
     max_positions: int
     checkpoint_dtype: str
     quantization: QuantizationConfig | None = None
+    transformers: TransformersSummary | None = None  # if its code runs the model
     source: bytes = dataclasses.field(default=b"", compare=False, repr=False)  # its config.json
 
     def identity(self) -> str:
         """Stored pages depend on it, so an option at its default is left out."""
+        if self.transformers:
+            return self.transformers.identity
         fields = _named_fields(self)
         fields |= fields.pop("arch")
         # The computed RoPE values may differ in their last bit from one CPU to another.
@@ -50,6 +54,11 @@ class ModelConfig:
         if quantization := self.quantization and self.quantization.identity():
             fields["quantization"] = quantization
         return json.dumps(fields | {"rope_frequencies": [], "rope_scale": 1.0}, sort_keys=True)
+
+    @property
+    def most_positions(self) -> int:
+        """What --max-model-len may ask for."""
+        return (self.transformers and self.transformers.long_positions) or self.max_positions
 
     def layer_name(self, layer: int) -> str:
         return f"{self.arch.tensor_prefix}model.layers.{layer}"
@@ -125,6 +134,8 @@ class ModelConfig:
         vocabulary, arch = math.ceil(self.vocab_size / ranks), self.arch
         embeddings = vocabulary * (self.hidden_size + self.layers * arch.layer_input_size)
         weights = self._module_weights(ranks)
+        if self.transformers:
+            embeddings = sum(table.held_weights(ranks) for table in self.transformers.tables)
         if not self.tied_embeddings:
             weights[f"{arch.tensor_prefix}lm_head"] = vocabulary * self.hidden_size
         return embeddings * DTYPE_BYTES[dtype] + sum(
@@ -165,6 +176,8 @@ class ModelConfig:
 
     def _module_weights(self, ranks: int) -> dict[str, int]:
         """In all layers, by module. Matrices that are always quantised alike count under one."""
+        if self.transformers:
+            return self.transformers.module_weights(ranks)
         arch, hidden, components = self.arch, self.hidden_size, self.layer_components
         weights: dict[str, int] = {}
 

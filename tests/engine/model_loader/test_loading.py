@@ -47,7 +47,7 @@ GEMMA3 = {"model_type": "gemma3_text", "architectures": None, "rope_parameters":
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel.*Qwen3"),
+        ({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}, "gpt2.*leave.*qwen3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "SequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         (
@@ -79,7 +79,7 @@ GEMMA3 = {"model_type": "gemma3_text", "architectures": None, "rope_parameters":
 def test_what_cannot_be_computed_is_refused_by_name(folder, changes, cause):
     edit_config(folder, **changes)
     with pytest.raises(StartupError, match=cause):
-        load(folder)
+        load(folder, model_impl="native")
 
 
 @pytest.mark.parametrize("damage", [os.unlink, lambda shard: os.truncate(shard, 500)])

@@ -1,0 +1,1 @@
+"""Tries every causal language model of transformers on the transformers back end."""

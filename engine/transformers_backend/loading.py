@@ -1,0 +1,99 @@
+"""Loads a rank's part of a model, and checks its first logits against plain transformers."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from engine.batch import Batch, BatchRow
+from engine.models.config import ModelConfig
+from engine.models.weights import WeightLoader
+from engine.transformers_backend.network import TransformersNetwork
+from engine.transformers_backend.probe import Probe
+from engine.transformers_backend.reader import refusing
+from engine.transformers_backend.reference import reference_logits
+from engine.transformers_backend.sharding import linear_parts
+from engine.transformers_backend.skeleton import Skeleton
+from engine.transformers_backend.tensors import ModelTensors
+from kvstore.memory.layout import Layout
+from wire.errors import StartupError
+from wire.keys import pages_for
+
+_CPU = torch.device("cpu")
+_CHECKED_TOKENS = 24
+# Of a token's logits, relative to their spread. Layers add up the rounding of 16-bit activations.
+_MOST_ERROR = {torch.float32: 0.002, torch.float16: 0.1, torch.bfloat16: 0.2}
+# Rounding alone can send a token to another expert.
+_LEAST_CLOSE_SHARE = 0.75
+
+
+@torch.no_grad()
+def load_network(
+    hf: Any,
+    config: ModelConfig,
+    load: WeightLoader[Any],
+    layouts: Mapping[str, Layout],
+    context_tokens: int,
+) -> TransformersNetwork:
+    """A worker's ranks call it together. `layouts` are this rank's."""
+    assert config.transformers
+    device, architecture = load.checkpoint.device, config.transformers.architecture
+    build = partial(Skeleton, hf, context_tokens)
+
+    def probe_with(held_shapes: Mapping[str, tuple[int, int]]) -> Probe:
+        return Probe(build(_CPU), context_tokens, held_shapes)
+
+    probe, skeleton = probe_with({}), build(device)
+    tensors = ModelTensors(skeleton, probe.used_slots, load)
+    generator = torch.Generator().manual_seed(0)
+    count = min(_CHECKED_TOKENS, context_tokens)
+    token_ids = torch.randint(config.vocab_size, (count,), generator=generator)
+    expected = None
+    with refusing(architecture, own_errors=False):
+        if load.shard.rank == 0:  # first, while the device has room
+            expected = reference_logits(build(device), probe, tensors, token_ids.to(device))
+        parts = linear_parts(skeleton, probe, load.shard, load.inner_split, probe_with)
+        network = TransformersNetwork(skeleton, probe, parts, tensors, load)
+        logits = _first_logits(network, layouts, token_ids.tolist(), device)
+    error = 0.0 if logits is None or expected is None else _error(logits, expected)
+    is_wrong = not error <= _MOST_ERROR[network.activation_dtype]
+    if load.collectives.any_rank([is_wrong], device)[0]:
+        amount = f" by {error:.1%}" if is_wrong else ""
+        ranks = "; it may run on one rank" if load.shard.ranks > 1 else ""
+        raise StartupError(
+            f"{architecture} is not supported: with paged attention its logits differ from plain "
+            f"transformers'{amount}{ranks}"
+        )
+    return network
+
+
+def _first_logits(
+    network: TransformersNetwork,
+    layouts: Mapping[str, Layout],
+    token_ids: list[int],
+    device: torch.device,
+) -> Tensor | None:
+    """In two steps, so that the second reads pages. Their KV is not rounded to the cache's type."""
+    page_size = next(iter(layouts.values())).page_shape[-2]
+    pages = range(pages_for(len(token_ids), page_size))
+    pools = {
+        name: torch.zeros(
+            len(pages), *each.page_shape, dtype=network.activation_dtype, device=device
+        )
+        for name, each in layouts.items()
+    }
+    hidden, middle = [], len(token_ids) // 2
+    for start, chunk in ((0, token_ids[:middle]), (middle, token_ids[middle:])):
+        if chunk:
+            batch = Batch.of([BatchRow(chunk, start, pages, None, pages)], page_size)
+            hidden.append(network.forward(batch.moved(lambda x: x.to(device)), pools))
+    return network.logits(torch.cat(hidden))
+
+
+def _error(logits: Tensor, expected: Tensor) -> float:
+    # A model may bar some tokens, with logits that would outweigh all the others.
+    ours, theirs = (x.float().log_softmax(1).clamp(min=-100) for x in (logits, expected))
+    errors = (ours - theirs).std(1) / theirs.std(1).clamp(min=1e-3)
+    return errors.quantile(_LEAST_CLOSE_SHARE).item()

@@ -1,0 +1,291 @@
+"""Finds out what a model does by running it without weights, and refuses what cannot be cached."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from engine.transformers_backend.attention import (
+    PAGED,
+    AttentionCall,
+    attend_as_set,
+    attending_with,
+)
+from engine.transformers_backend.exact_functions import is_exact, name_of, stand_in_for
+from engine.transformers_backend.experts import ExpertsForm, form_of, is_experts
+from engine.transformers_backend.llama4 import adapt_llama4
+from engine.transformers_backend.masks import Reach, reach_of
+from engine.transformers_backend.rope import is_rotary
+from engine.transformers_backend.skeleton import Skeleton, Slot, is_plain_linear, linear_shape
+from engine.transformers_backend.stand_ins import MatrixStandIn
+from wire.errors import StartupError
+
+_CPU = torch.device("cpu")
+# A prime that is no model's size, so that a tensor's shape tells whether it has a row a token.
+_TOKENS = 53
+_MASKED = "kvrelay_masked"
+_READING_VALUES = (
+    "__bool__",
+    "item",
+    "tolist",
+    "nonzero",
+    "__contains__",
+    "unique",
+    "masked_select",
+)
+_TAKING_ONLY_A_TYPE = ("new_", "type_as", "to")
+# Arguments of the attention interface that we compute, or that only repeat what the mask says.
+_KNOWN_ARGUMENTS = {"scaling", "softcap", "s_aux", "dropout", "sliding_window", "is_causal"}
+
+_make_mask: ContextVar[Callable[..., Tensor]] = ContextVar("make_mask")
+AttentionInterface.register(_MASKED, attend_as_set)
+AttentionMaskInterface.register(_MASKED, lambda **options: _make_mask.get()(**options))
+
+
+class Probe:
+    """Modules and slots go by name. It spoils its skeleton."""
+
+    def __init__(
+        self,
+        skeleton: Skeleton,
+        context_tokens: int,
+        held_shapes: Mapping[str, tuple[int, int]] | None = None,
+    ) -> None:
+        """`held_shapes` has the outputs and inputs of the linear modules that a rank holds part of."""
+        self.calls: list[AttentionCall] = []
+        self.used_slots: set[str] = set()
+        self.linears: set[str] = set()  # the plain ones, whose weights nothing else uses
+        self.tables: set[str] = set()  # the slots that are used as embeddings
+        self.experts: dict[str, ExpertsForm] = {}
+        self.experts_per_token = 0
+        # By module: the modules that it called, by attribute, and the functions, in order.
+        self.steps: dict[str, list[str]] = {}
+        self.input_sizes: dict[str, int] = {}  # 0 unless it always takes one tensor of one width
+        self.needing_stand_ins: set[str] = set()
+        self.inexact_functions: set[str] = set()
+        # The outermost module that returns hidden states, and the class in which it does.
+        self.body, self.body_output, self.hidden_size = "", dict, 0
+
+        self._skeleton, self._context_tokens = skeleton, context_tokens
+        self._slots_by_id: dict[int, str] = {}
+        self._used_directly: set[str] = set()
+        self._masks: list[tuple[Tensor, Callable[[], Reach]]] = []
+        self._stack: list[str] = []
+        self._is_watching = False
+        self._prepare(held_shapes or {})
+        self.vocab_size = self._run()
+        self.linears -= self._used_directly
+
+    def _prepare(self, held_shapes: Mapping[str, tuple[int, int]]) -> None:
+        skeleton = self._skeleton
+        for slot in skeleton.slots.values():
+            if slot.is_matrix:
+                slot.fill(_ProbedMatrix(slot, self._use_matrix))
+            else:
+                slot.fill(torch.ones_like(slot.blank, device=_CPU))
+                self._slots_by_id[id(getattr(slot.module, slot.attribute))] = slot.name
+        for name, module in skeleton.modules.items():
+            adapt_llama4(module)
+            if is_plain_linear(module):
+                shape = held_shapes.get(name) or linear_shape(module)
+                module.forward = partial(self._linear, name, *shape)
+            elif is_experts(module):
+                module.forward = partial(self._mix, name)
+            module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
+            module.register_forward_hook(partial(self._leave, name))
+
+    @torch.no_grad()
+    def _run(self) -> int:
+        """Once on a sequence, for its masks, and once as it is served."""
+        model, ids = self._skeleton.model, torch.arange(min(_TOKENS, self._context_tokens))[None]
+        self._skeleton.use_attention(_MASKED)
+        _make_mask.set(self._mask)
+        with attending_with(self._attend), _Watcher(self._refuse_recurrence):
+            model(input_ids=ids, position_ids=ids, use_cache=False)
+        _make_mask.set(torch.empty)  # lets go of this probe
+        if not self.calls:
+            raise StartupError("its layers do not use transformers' attention interface")
+
+        calls, self.calls, self.input_sizes, self._is_watching = self.calls, [], {}, True
+        self._skeleton.use_attention(PAGED)
+        ids = torch.zeros(_TOKENS, 1, dtype=torch.int64)
+        with attending_with(self._attend), _Watcher(self._watch):
+            logits = model(input_ids=ids, position_ids=ids, use_cache=False).logits
+        if self.calls != [call._replace(reach=Reach()) for call in calls]:
+            raise StartupError("it attends in one way to a prompt, and in another to one token")
+        if not self.hidden_size or logits.shape[:-1] != ids.shape:
+            raise StartupError("it does not compute one hidden state and one prediction a token")
+        self.calls = calls
+        return int(logits.shape[-1])
+
+    @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        was_watching, self._is_watching = self._is_watching, False
+        yield
+        self._is_watching = was_watching
+
+    def _enter(self, name: str, _: object, args: Any, kwargs: Any) -> None:
+        if self._stack:
+            self.steps[self._stack[-1]].append(name.removeprefix(self._stack[-1]))
+        self._stack.append(name)
+        self.steps[name] = []
+        takes_one = len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and args[0].ndim
+        size = args[0].shape[-1] if takes_one else 0
+        if self.input_sizes.setdefault(name, size) != size:
+            self.input_sizes[name] = 0
+
+    def _leave(self, name: str, module: object, _: object, output: Any) -> None:
+        self._stack.pop()
+        hidden = getattr(output, "last_hidden_state", None)
+        if name and isinstance(module, PreTrainedModel) and hidden is not None and hidden.ndim == 3:
+            self.body, self.body_output, self.hidden_size = name, type(output), hidden.shape[-1]
+
+    def _linear(self, name: str, outputs: int, inputs: int, x: Tensor) -> Tensor:
+        if x.shape[-1] != inputs:
+            raise StartupError(f"{name} takes {inputs} inputs, but gets {x.shape[-1]}")
+        self.linears.add(name)
+        self.used_slots |= {f"{name}.weight", f"{name}.bias"} & self._skeleton.slots.keys()
+        return torch.zeros(*x.shape[:-1], outputs)
+
+    def _use_matrix(self, slot: Slot, is_table: bool) -> None:
+        self.used_slots.add(slot.name)
+        self._used_directly.add(slot.module_name)
+        if is_table:
+            self.tables.add(slot.name)
+
+    def _mix(self, name: str, x: Tensor, chosen: Tensor, _: Tensor) -> Tensor:
+        if name not in self.experts:
+            with self._unwatched():
+                self.experts[name] = form_of(name, self._skeleton.modules[name])
+            self.used_slots |= {f"{name}.{slot}" for slot in self.experts[name].slots}
+        self.experts_per_token = chosen.shape[1]
+        return torch.zeros_like(x)
+
+    def _mask(
+        self, mask_function: Callable[..., Tensor], local_size: int | None = None, **options: Any
+    ) -> Tensor:
+        mask = torch.zeros(1, 1, options["q_length"], options["kv_length"])
+        # Later, since a model may make masks that none of its layers uses.
+        self._masks.append(
+            (mask, partial(reach_of, mask_function, local_size, self._context_tokens))
+        )
+        return mask
+
+    def _attend(
+        self,
+        module: Any,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        attention_mask: Tensor | None = None,
+        **options: Any,
+    ) -> tuple[Tensor, None]:
+        rows, heads, tokens, key_dim = queries.shape
+        for name, value in options.items():
+            is_given = isinstance(value, Tensor) and name != "position_ids"
+            if is_given and name not in _KNOWN_ARGUMENTS:
+                raise StartupError(f"its attention is sparse or biased (it takes {name})")
+        if keys.shape[2] != tokens:
+            raise StartupError("its attention has keys other than one for each token")
+        if heads % keys.shape[1] or keys.shape[1] != values.shape[1]:
+            raise StartupError(f"its {heads} query heads cannot share {keys.shape[1]} KV heads")
+        if (sinks := options.get("s_aux")) is not None and id(sinks) in self._slots_by_id:
+            self.used_slots.add(self._slots_by_id[id(sinks)])
+        reach = self._reach(attention_mask)
+        dims = key_dim, values.shape[3]
+        self.calls.append(AttentionCall(self._stack[-1], heads, keys.shape[1], *dims, reach))
+        return torch.zeros(rows, tokens, heads, values.shape[3]), None
+
+    def _reach(self, mask: Tensor | None) -> Reach:
+        if mask is None:
+            if self._is_watching:
+                return Reach()
+            raise StartupError("its attention is not causal: it has no mask")
+        for made, find_reach in self._masks:
+            if made is mask:
+                return find_reach()
+        raise StartupError(
+            "it makes its own attention mask or bias, as for ALiBi or sparse attention"
+        )
+
+    def _refuse_recurrence(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if (name := name_of(function)) in ("conv1d", "conv2d"):
+            raise StartupError(f"it keeps a recurrent state (for the {name} in {self._stack[-1]})")
+        return function(*args, **kwargs)
+
+    def _watch(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        if not self._is_watching:
+            return result
+        name, module = name_of(function), self._stack[-1]
+        given, made = (_tensors(each) for each in ((args, kwargs), result))
+        self.used_slots |= {self._slots_by_id[id(x)] for x in given if id(x) in self._slots_by_id}
+        if made:
+            self.steps[module].append(name)
+        if name == "arange" and result.numel() == 1:
+            raise StartupError(
+                f"it counts positions itself, and ignores position_ids (in {module})"
+            )
+        if not any(map(_is_by_token, given)):
+            return result
+        # `pin_rope` has seen to a RoPE that reads the longest position.
+        if not is_rotary(self._skeleton.modules[module]):
+            if function.__name__ in _READING_VALUES or (
+                name == "where" and len(given) == len(args) == 1
+            ):
+                raise StartupError(f"what it does depends on its batch ({name} in {module})")
+            if (
+                made
+                and not any(map(_is_by_token, made))
+                and not name.startswith(_TAKING_ONLY_A_TYPE)
+            ):
+                raise StartupError(f"it combines tokens outside attention ({name} in {module})")
+        if stand_in_for(function, args):
+            self.needing_stand_ins.add(module)
+        elif made and not _has_matrix(args) and not is_exact(function, args, kwargs):
+            self.inexact_functions.add(name)
+        return result
+
+
+def _tensors(nested: Any) -> list[Tensor]:
+    return [each for each in tree_leaves(nested) if isinstance(each, Tensor)]
+
+
+def _is_by_token(x: Tensor) -> bool:
+    return any(size and size % _TOKENS == 0 for size in x.shape)
+
+
+def _has_matrix(args: Any) -> bool:
+    return any(isinstance(each, MatrixStandIn) for each in args)
+
+
+class _Watcher(TorchFunctionMode):
+    def __init__(self, watch: Callable[..., Any]) -> None:
+        super().__init__()
+        self._watch = watch
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        return self._watch(function, args, kwargs or {})
+
+
+class _ProbedMatrix(MatrixStandIn):
+    def __init__(self, slot: Slot, note_use: Callable[[Slot, bool], None]) -> None:
+        super().__init__(slot.name, slot.blank.shape, torch.float32, _CPU)
+        self._note_use = partial(note_use, slot)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        self._note_use(False)
+        return torch.zeros(*x.shape[:-1], self.shape[0])
+
+    def look_up(self, ids: Tensor) -> Tensor:
+        self._note_use(True)
+        return torch.zeros(*ids.shape, self.shape[1])
