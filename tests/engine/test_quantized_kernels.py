@@ -91,7 +91,8 @@ def test_a_product_has_the_bits_of_the_dequantised_one_in_any_batch(
     gathered = x[:, weight.input_order].contiguous() if ordered else x
     expected = compute(natives[0], weight.dequantize(), gathered, tokens)
     # A few tokens take another path than many, with a loop for each number.
-    growing = torch.tensor([0, 1, 3, 6, 10, 15, 21, 28, 40, 53, 300]).clamp(max=tokens).diff().tolist()
+    cuts = torch.tensor([0, 1, 3, 6, 10, 15, 21, 28, 40, 53, 300])
+    growing = cuts.clamp(max=tokens).diff().tolist()
     for kernels in natives:
         assert torch.equal(compute(kernels, weight, x, tokens), expected)
         assert torch.equal(compute(kernels, weight, x, growing), expected)

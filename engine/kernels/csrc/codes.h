@@ -123,7 +123,8 @@ INLINE const char *skip_header(const Matrix *matrix, const char *at) {
 }
 
 // One of a strip's vectors, at input `k` of the step.
-INLINE Vec decode(Decoding decoding, const GroupScales *group, const char *step, int k, int vector) {
+INLINE Vec decode(Decoding decoding, const GroupScales *group, const char *step, int k,
+                  int vector) {
     Vec scale = group->scales[vector], offset = group->offsets[vector];
     if (decoding == FROM_FP8) {
         Shorts pairs;

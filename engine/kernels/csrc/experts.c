@@ -66,9 +66,11 @@ Status grouped_linear(Team *team, const GroupedLinear *call) {
         if (call->shares) memset(call->out, 0, call->tokens * matrices->out_size * sizeof(float));
         for (int64_t expert = 0, start = 0, rows; expert < call->experts; expert++)
             // Tokens that name an expert twice could make its list longer than the scratch.
-            for (; status == OK && (rows = least(ends[expert] - start, call->tokens)); start += rows)
+            while (status == OK && (rows = least(ends[expert] - start, call->tokens))) {
                 status = (call->shares ? multiply_and_add : gather_and_multiply)(
                     team, call, &matrices[expert], choices, start, rows, scratch);
+                start += rows;
+            }
     }
     free(scratch);
     free(ends);

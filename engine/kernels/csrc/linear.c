@@ -109,8 +109,8 @@ static SIMD void linear_task(const void *argument, int64_t task, int member) {
 }
 
 // `sums` is [tokens][STRIP].
-INLINE void multiply_dequantized(const Matrix *matrix, int64_t strip, const float *x, int64_t tokens,
-                                 float *sums) {
+INLINE void multiply_dequantized(const Matrix *matrix, int64_t strip, const float *x,
+                                 int64_t tokens, float *sums) {
     _Alignas(LINE_BYTES) float panels[DEQUANTIZED_DEPTH * STRIP];
     Tile tile = {.row_stride = matrix->in_size, .panel = (char *)panels, .sums_stride = STRIP};
     for (int64_t k = 0; k < matrix->in_size; k += tile.depth) {
