@@ -3,6 +3,7 @@ import gc
 import pytest
 from hypothesis import settings
 
+from tests.engine.quantization.checkpoints import quantised_model  # noqa: F401
 from tests.gpu.emulation import interpreter  # noqa: F401
 from tests.models import smollm_folder, tiny_model  # noqa: F401 (a fixture)
 

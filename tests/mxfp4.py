@@ -36,8 +36,10 @@ def save_mxfp4_pair(source, parent):
             else:
                 quantised[name] = dequantised[name] = tensor
     return (
-        _save(source, parent / "mxfp4", quantised, {"quantization_config": QUANTIZATION_CONFIG}),
-        _save(source, parent / "dequantised", dequantised, {}),
+        save_copy(
+            source, parent / "mxfp4", quantised, {"quantization_config": QUANTIZATION_CONFIG}
+        ),
+        save_copy(source, parent / "dequantised", dequantised, {}),
     )
 
 
@@ -52,7 +54,7 @@ def _draw_like(matrices, generator):
     return blocks, scales
 
 
-def _save(source, folder, tensors, config_changes):
+def save_copy(source, folder, tensors, config_changes):
     shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
     config = json.loads((source / "config.json").read_text())

@@ -70,9 +70,10 @@ def check_against_model(settings: Settings, config: "ModelConfig") -> None:
         ("--decode-tp", settings.decode, settings.decode_tp),
     ):
         if workers and ranks not in sizes:
+            limit = config.quantization.split_limit if config.quantization else ""
             raise StartupError(
                 f"{flag} {ranks} does not suit a model with {config.heads} heads and "
-                f"{config.kv_heads} KV heads; it can take {', '.join(map(str, sizes))}"
+                f"{config.kv_heads} KV heads{limit}; it can take {', '.join(map(str, sizes))}"
             )
     reach_pages = config.reach_pages(settings.page_size)
     layouts = config.layouts(settings)

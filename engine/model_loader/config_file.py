@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from engine.model_loader.weight_files import refuse_adapter
+from engine.model_loader.weight_files import USE_ANOTHER_FORMAT, refuse_side_files
 from engine.models.config import ModelConfig
 from engine.models.families.reader import native_config
 from engine.models.families.registry import FAMILIES
@@ -25,12 +25,14 @@ def read_config(
     folder: Path, model_impl: ModelImpl = "auto", known: ModelConfig | None = None
 ) -> ModelConfig:
     """Returns `known` if that came from an equal file. Another node may hold another revision."""
+    refuse_side_files(folder)
     file = folder / "config.json"
     try:
         source = file.read_bytes()
     except OSError as error:
-        refuse_adapter(folder)
-        raise StartupError(f"cannot read {file}: {error}") from error
+        raise StartupError(
+            f"cannot read {file}: {error}; if the model is in GGUF, {USE_ANOTHER_FORMAT}"
+        ) from error
     if known and known.source == source:
         return known
     whole = read_hf_config(folder)

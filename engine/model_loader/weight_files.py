@@ -13,6 +13,8 @@ from wire.generation import read_json
 _SINGLE_FILE = "model.safetensors"
 _INDEX_SUFFIX = ".safetensors.index.json"
 _INDEX_FILE = f"model{_INDEX_SUFFIX}"
+# Of ModelOpt, and of early releases of AutoGPTQ and AutoAWQ.
+_QUANTIZERS_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 MERGE_ADAPTER = "merge it into its base with PEFT's merge_and_unload(), and save to a new folder"
 SAVE_AGAIN = "load it with transformers, and call save_pretrained() on a new folder"
@@ -24,7 +26,7 @@ USE_ANOTHER_FORMAT = (
 
 def entry_names(folder: Path) -> list[str]:
     """The first of these that exists holds the weights, or is the index of their shards."""
-    refuse_adapter(folder)
+    refuse_side_files(folder)
     named = read_json(folder / "config.json").get("transformers_weights")
     if named is None:
         return [_SINGLE_FILE, _INDEX_FILE]
@@ -50,13 +52,22 @@ def weight_names(folder: Path) -> list[str]:
     return sorted(_inside(folder, name) for name in set(map(str, shards.values())))
 
 
-def refuse_adapter(folder: Path) -> None:
-    """transformers applies one if PEFT is installed, so the base alone would be another model."""
+def refuse_side_files(folder: Path) -> None:
+    """For the small files that show that config.json does not describe the weights."""
+    # transformers applies one if PEFT is installed, so the base alone would be another model.
     if (folder / "adapter_config.json").exists():
         raise StartupError(
             f"{folder} holds a PEFT adapter, which is not supported: {MERGE_ADAPTER}. "
             "If the folder's weights are merged already, remove adapter_config.json"
         )
+    for name in _QUANTIZERS_FILES:
+        if (folder / name).exists() and "quantization_config" not in read_json(
+            folder / "config.json"
+        ):
+            raise StartupError(
+                f"{folder} has {name}, but its config.json has no quantization_config; "
+                f"{USE_ANOTHER_FORMAT}. If the weights are not quantised, remove {name}"
+            )
 
 
 def _inside(folder: Path, name: str) -> str:
@@ -74,6 +85,8 @@ def _cure(folder: Path, wanted: str) -> str:
             f"it has {pickled[0].name}, but pickled weights can run code and are never read; "
             f"to convert the model to safetensors, {SAVE_AGAIN}"
         )
+    if (folder / "adapter_model.safetensors").exists():
+        return f"it holds a PEFT adapter, which is not supported: {MERGE_ADAPTER}"
     if indexes := sorted(folder.glob("*.safetensors.index*.json")):
         return f"if {indexes[0].name} lists the weights to serve, rename it to {_INDEX_FILE}"
     if any(folder.glob("*-of-*.safetensors")):

@@ -75,7 +75,15 @@ class Attention(Generic[Matrix]):
                 values[:] = kernels.rms_norm(by_head, self._value_norm, self._eps).view_as(values)
             queries = kernels.rotate_and_store(qkv, rotation, self.head_norm, batch, pool, layer)
         attended = kernels.attend(
-            queries, batch, pool, layer, self._window_tokens, self._sinks, None, False, self.key_bias
+            queries,
+            batch,
+            pool,
+            layer,
+            self._window_tokens,
+            self._sinks,
+            None,
+            False,
+            self.key_bias,
         )
         if self._gate is not None:
             attended = times_sigmoid(attended, kernels.linear(x, self._gate))

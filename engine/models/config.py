@@ -123,6 +123,7 @@ class ModelConfig:
             if self.heads % ranks == 0
             and all(heads % ranks == 0 or ranks % heads == 0 for heads in kv_heads)
             and (self.arch.recurrent is None or self.arch.recurrent.fits(ranks))
+            and self._quantization_fits(ranks)
         ]
 
     def dtype(self, settings: Settings) -> str:
@@ -169,6 +170,17 @@ class ModelConfig:
             reach[STATE] = 1
         return reach
 
+    def _quantization_fits(self, ranks: int) -> bool:
+        if ranks == 1 or self.quantization is None:
+            return True
+        mixer_sizes = [self.heads * self.kv_shape(component)[1] for component in (FULL, WINDOW)]
+        if recurrent := self.arch.recurrent:
+            mixer_sizes.append(recurrent.module_weights(hidden_size=1, ranks=1)["out_proj"])
+        inner_sizes: list[int | None] = [self.intermediate_size]
+        if experts := self.arch.experts:
+            inner_sizes += [experts.inner_size, experts.shared_inner_size]
+        return self.quantization.can_split(ranks, mixer_sizes, filter(None, inner_sizes))
+
     def _bytes_per_weight(self, module: str, dtype: str) -> float:
         if self.quantization is None:
             return DTYPE_BYTES[dtype]
@@ -195,8 +207,10 @@ class ModelConfig:
                 add(name if arch.output_norms else mlp, arch.experts.module_weights(hidden, ranks))
             has_mlp = layer in arch.mlp_layers or not arch.single_blocks
             if has_mlp and (arch.output_norms or not is_sparse):
-                rows = (2 if arch.single_blocks else 3) * math.ceil(self.mlp_size(layer) / ranks)
-                add(mlp, {"down_proj": rows * hidden})
+                matrix = math.ceil(self.mlp_size(layer) / ranks) * hidden
+                add(
+                    mlp, {"up_proj": matrix * (1 if arch.single_blocks else 2), "down_proj": matrix}
+                )
             if arch.layer_input_size:
                 add(name, {"per_layer_projection": 3 * arch.layer_input_size * hidden})
         return weights

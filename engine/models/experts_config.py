@@ -40,19 +40,24 @@ class ExpertsConfig:
     def module_weights(self, hidden_size: int, ranks: int = 1) -> dict[str, int]:
         """In one layer's matrices, by module. Each rank has the whole router."""
         weights = {
-            "experts.0.down_proj": self.experts * self.expert_weights(hidden_size, ranks),
+            **self._by_matrix("experts.0", self.experts * self.expert_weights(hidden_size, ranks)),
             "router" if self.clamped else "gate": self.experts * hidden_size,
         }
         if self.shared_inner_size:
             rows = self._matrices * math.ceil(self.shared_inner_size / ranks)
             if self.sigmoid_routing:
-                weights["shared_experts.down_proj"] = rows * hidden_size
+                weights |= self._by_matrix("shared_experts", rows * hidden_size)
             else:
-                weights["shared_expert.down_proj"] = rows * hidden_size
+                weights |= self._by_matrix("shared_expert", rows * hidden_size)
                 weights["shared_expert_gate"] = hidden_size
         if self.latent_size:
             weights["fc2_latent_proj"] = 2 * self.latent_size * hidden_size
         return weights
+
+    def _by_matrix(self, name: str, weights: int) -> dict[str, int]:
+        """The up projection stands for the gate too."""
+        down = weights // self._matrices
+        return {f"{name}.up_proj": weights - down, f"{name}.down_proj": down}
 
     @property
     def _matrices(self) -> int:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -67,13 +68,23 @@ class QuantizationConfig:
         group_size = math.gcd(*(scheme.group_size or 0 for scheme in schemes)) or math.inf
         return _CODE_BYTES[kind] + group_bytes / group_size
 
-    def can_split(self, ranks: int, rank_inputs: int) -> bool:
-        """Whether each of the ranks can hold this many of a matrix's inputs."""
-        if ranks == 1 or self.method == "mxfp4":  # which only experts have
-            return True
+    def can_split(self, ranks: int, mixer_sizes: Iterable[int], inner_sizes: Iterable[int]) -> bool:
+        """Takes the inputs of mixers' output projections, which are split equally, and of MLPs'."""
         if any(scheme.act_order for scheme in self._all_schemes):
             return False
-        return rank_inputs % self._word_inputs == 0
+        if self._word_inputs == 1:
+            return True
+        least = ranks * WORD_CODES
+        # MXFP4 is for experts alone.
+        equal = self.method == "mxfp4" or not any(size % least for size in mixer_sizes)
+        return equal and all(size >= least for size in inner_sizes)
+
+    @property
+    def split_limit(self) -> str:
+        """Ends a sentence that says that a number of ranks does not suit the model."""
+        if any(scheme.act_order for scheme in self._all_schemes):
+            return ", whose quantisation scatters its groups (desc_act or actorder)"
+        return f", whose ranks each need a multiple of {WORD_CODES} of a quantised matrix's inputs"
 
     def split_unit(self, size: int, ranks: int) -> int:
         """The multiple at which the ranks' parts of an MLP's inner dimension start.

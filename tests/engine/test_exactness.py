@@ -81,7 +81,9 @@ def check_any_schedule(seed, folder, module, ranks, **settings):
     assert mixed.score(sequences, random_steps(rng, mixed.runners, lengths)) == expected
     for rank, pools in whole.pools.items():
         for component, pool in pools.items():
-            assert torch.equal(mixed.pools[rank][component].view(torch.uint8), pool.view(torch.uint8))
+            assert torch.equal(
+                mixed.pools[rank][component].view(torch.uint8), pool.view(torch.uint8)
+            )
 
 
 @pytest.fixture(params=runnable_modules(), ids=lambda module: module.__name__)
@@ -108,6 +110,24 @@ def test_any_batches_chunks_and_threads_with_a_key_bias_beside_fp8_kv(tmp_path, 
 @pytest.mark.parametrize("family", ["llama-biased", "gemma3", "gpt-oss", "qwen3-next"])
 def test_any_batches_chunks_and_threads_on_four_ranks(tiny_model, family):
     check_any_schedule(family, tiny_model(family), runnable_modules()[0], 4, dtype="float32")
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "ranks"),
+    [
+        *(
+            ("qwen3-moe", "fp8-tensor", 1),
+            ("qwen3.5", "fp8-block", 1),
+            ("llama3", "fp8-channel", 1),
+        ),
+        *(("qwen3-moe", "awq", 4), ("llama3", "gptq-desc-act", 1), ("qwen3-moe", "gptq-v2", 1)),
+        *(("gemma4", "int4", 1), ("llama3", "mixed", 1), ("gpt-oss", "mxfp4", 1)),
+    ],
+)
+def test_any_batches_chunks_and_threads_with_quantised_weights(
+    quantised_model, module, family, name, ranks
+):
+    check_any_schedule(name, quantised_model(family, name)[0], module, ranks, dtype="bfloat16")
 
 
 def test_sizes_that_fill_no_vector(tmp_path, module):

@@ -50,7 +50,7 @@ def test_the_plans_for_h100s(model, by_cards):
 
 @pytest.mark.parametrize(
     ("model", "weights_gib"),
-    [(B8, 15.0), ("gpt-oss-20b", 38.9), ("gemma-3-27b", 50.3), (B30, 56.9)],
+    [(B8, 15.0), ("gpt-oss-20b", 13.4), ("gemma-3-27b", 50.3), (B30, 56.9)],
 )
 def test_one_gpu_holds_the_weights_once(model, weights_gib):
     figures = plan(model, "H100").to_json()

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import pytest
 from huggingface_hub import constants
 
-from deploy.serve.startup import FoundModel, _as_running, _with_weights
+from deploy.serve.startup import FoundModel, _as_running, _with_weights, read_model
 from engine.model_loader.checkpoint import Checkpoint
 from engine.model_loader.config_file import read_config
 from engine.model_loader.download import commit_of, find_model
@@ -19,6 +19,10 @@ from wire.errors import StartupError
 from wire.settings import Settings
 
 INDEX = "model.safetensors.index.json"
+LLAMA = json.dumps({"model_type": "llama"})
+BITSANDBYTES = json.dumps(
+    {"model_type": "llama", "quantization_config": {"quant_method": "bitsandbytes"}}
+)
 
 
 @pytest.fixture
@@ -68,6 +72,24 @@ def test_only_what_transformers_reads_is_downloaded(hub, tmp_path, changes, weig
     hub.push(write(tmp_path / "repo", small | dict.fromkeys(others, "") | changes))
     assert names(find_model(NAME, with_weights=False)) == small.keys()
     assert names(find_model(NAME, with_weights=True)) == {*small, weights}
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"adapter_config.json": "{}"}, "PEFT adapter.*merge_and_unload"),
+        ({"adapter_config.json": "{}", "config.json": LLAMA}, "PEFT adapter.*merge_and_unload"),
+        ({"model.gguf": ""}, "if the model is in GGUF, use a checkpoint of it in 16 or 32 bits"),
+        ({"hf_quant_config.json": "{}", "config.json": LLAMA}, "has hf_quant_config.json.*FP8"),
+        ({"config.json": BITSANDBYTES}, 'quant_method "bitsandbytes" is not supported.*AWQ'),
+    ],
+)
+def test_what_cannot_be_served_is_refused_before_its_weights_come(hub, tmp_path, files, message):
+    weights = dict.fromkeys(["model.safetensors", "adapter_model.safetensors"], "")
+    hub.push(write(tmp_path / "repo", files | weights))
+    with pytest.raises(StartupError, match=message):
+        read_model(Settings(NAME, store="none"), Mock())
+    assert {file.suffix for file in (tmp_path / "hub").rglob("snapshots/*/*")} <= {".json"}
 
 
 def test_revisions_are_found_online_and_then_offline(hub, tmp_path, monkeypatch):

@@ -179,6 +179,7 @@ def test_a_config_that_points_to_another(copy):
         (["model.fp16.safetensors"], r"model\.fp16\.safetensors.*rename it"),
         (["model.safetensors.index.fp16.json"], r"index\.fp16\.json.*rename it"),
         (["model-00001-of-00002.safetensors"], "need their index"),
+        (["adapter_model.safetensors"], "PEFT adapter.*merge_and_unload"),
         ([SINGLE, "adapter_config.json"], "PEFT adapter.*merge_and_unload"),
     ],
 )
