@@ -549,7 +549,7 @@ def test_this_cpu_gets_native_kernels_and_torch_one_thread():
 
 def test_the_widest_vectors_that_the_cpu_has_are_chosen():
     flags = set(Path("/proc/cpuinfo").read_text().split())
-    wide = {"avx512f", "avx512dq", "avx512vl"} <= flags
+    wide = {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= flags
     assert runnable_modules() == ([_avx512, _avx2] if wide else [_avx2])
 
 

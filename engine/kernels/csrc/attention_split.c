@@ -109,6 +109,14 @@ INLINE void add_products(Dtype dtype, int queries, int width, const float *facto
                 sums[q][v] = fmadd(splat(factors[q * stride]), halves[v], sums[q][v]);
         return;
     }
+    if (dtype == FLOAT8) {
+        Vec values[MOST_WIDTH];
+        widen_fp8((Words)load((const float *)from), 2, values);
+        UNROLL for (int q = 0; q < queries; q++)
+            UNROLL for (int v = 0; v < width; v++)
+                sums[q][v] = fmadd(splat(factors[q * stride]), values[v], sums[q][v]);
+        return;
+    }
     UNROLL for (int q = 0; q < queries; q++) splats[q] = splat(factors[q * stride]);
     UNROLL for (int v = 0; v < width; v++) {
         widen_kv_panel(dtype, from + v / 2 * PANEL * dtype_bytes(dtype), &halves[0], &halves[1]);
@@ -239,7 +247,8 @@ INLINE void add_columns(Dtype dtype, int queries, int width, int64_t i, int64_t 
 }
 
 INLINE void add_values(Dtype dtype, int queries, const Pass *pass) {
-    int width = width_for(queries);
+    // Widening FP8 takes the registers of one query.
+    int width = width_for(queries + (dtype == FLOAT8 && LANES == 8));
     int64_t dim = pass->block->dim, i = 0;
     for (; width > 2 && i + width * LANES <= dim; i += width * LANES)
         add_columns(dtype, queries, width, i, width * LANES, pass);
@@ -327,10 +336,12 @@ SIMD void attend_split(const Head *head, int64_t split, float *partial, float *s
     block.dim = dim;
     block.value_offset_bytes = value_offset_bytes(head->pool);
     block.transposed = count > DIRECT_QUERIES || head->key_bias ? scratch : NULL;
+    // A block of FP8 takes too little time to hide the next one's latency.
+    int64_t lead_tokens = block.dtype == FLOAT8 ? BLOCK_TOKENS : 0;
     for (; first < end; first += block.tokens) {
         block.first_key = first;
         block.tokens = least(block_end(first), end) - first;
-        look_ahead(head, first + block.tokens, &block.ahead);
+        look_ahead(head, first + block.tokens + lead_tokens, &block.ahead);
         find_keys(head, first, block.tokens, block.keys);
         for (int64_t i = block.tokens; i < BLOCK_TOKENS; i++) block.keys[i] = block.keys[i - 1];
         if (block.transposed)

@@ -16,9 +16,13 @@ static inline float kv_scale(Dtype dtype) { return dtype == FLOAT8 ? 256 : 1; }
 typedef int8_t Bytes __attribute__((vector_size(LANES)));
 typedef int16_t Shorts __attribute__((vector_size(sizeof(Halves))));
 
-// Takes the high byte of each 16 bits.
-INLINE Vec widen_high_bytes(Shorts pairs) {
-    return INTRINSIC(cvtph_ps)((Halves)(pairs >> 1 & (int16_t)0xBF80));
+// Widens the even bytes of the first half, its odd bytes, and then those of the second half.
+INLINE void widen_fp8(Words bytes, int halves, Vec *out) {
+    // Both extend the sign to the top two bits, of which the mask keeps one.
+    Words even = INTRINSIC(maddubs_epi16)(INTRINSIC(set1_epi16)(128), bytes);
+    Words odd = INTRINSIC(srai_epi16)(bytes, 1), mask = INTRINSIC(set1_epi16)((int16_t)0xBF80);
+    UNROLL for (int i = 0; i < 2 * halves; i++)
+        out[i] = INTRINSIC(cvtph_ps)(half_of((i % 2 ? odd : even) & mask, i / 2));
 }
 
 // Reads at most `count` elements. Lanes past them are zero.
@@ -27,7 +31,9 @@ INLINE Vec widen_kv(Dtype dtype, const void *from, int64_t count) {
     Bytes bytes = {0};
     if (count >= LANES) memcpy(&bytes, from, LANES);
     else memcpy(&bytes, from, count);
-    return widen_high_bytes(__builtin_convertvector(bytes, Shorts) << 8);
+    Vec widened[2];
+    widen_fp8(zero_extended((Halves)__builtin_convertvector(bytes, Shorts)), 1, widened);
+    return widened[0];
 }
 
 // Which of a panel's elements `widen_kv_panel` puts in a column.
@@ -37,10 +43,11 @@ static inline int64_t kv_panel_position(Dtype dtype, int64_t column) {
 
 INLINE void widen_kv_panel(Dtype dtype, const char *from, Vec *low, Vec *high) {
     if (dtype != FLOAT8) return widen_panel_row(dtype, from, low, high);
-    Shorts pairs;
-    memcpy(&pairs, from, sizeof pairs);
-    *low = widen_high_bytes(pairs << 8);
-    *high = widen_high_bytes(pairs);
+    Halves bytes;
+    Vec widened[2];
+    memcpy(&bytes, from, sizeof bytes);
+    widen_fp8(zero_extended(bytes), 1, widened);
+    *low = widened[0], *high = widened[1];
 }
 
 // Gives a vector for each of the elements in the lanes' 32 bits.
@@ -50,13 +57,11 @@ INLINE void widen_kv_words(Dtype dtype, Bits words, Vec *columns) {
     } else if (dtype == BFLOAT16) {
         columns[0] = (Vec)(words << 16);
         columns[1] = (Vec)(words & 0xFFFF0000);
+    } else if (dtype == FLOAT16) {
+        UNROLL for (int i = 0; i < 2; i++)
+            columns[i] = INTRINSIC(cvtph_ps)(half_of(sort_halves(words), i));
     } else {
-        Halves halves[2];
-        split_halves(words, halves);
-        UNROLL for (int i = 0; i < 2; i++) {
-            if (dtype == FLOAT16) columns[i] = INTRINSIC(cvtph_ps)(halves[i]);
-            else widen_kv_panel(dtype, (const char *)&halves[i], &columns[2 * i], &columns[2 * i + 1]);
-        }
+        widen_fp8(sort_halves(words), 2, columns);
     }
 }
 

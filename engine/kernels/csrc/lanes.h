@@ -16,17 +16,19 @@
 #define INTRINSIC(name) _mm256_##name
 
 typedef __m256 Vec;
+typedef __m256i Words;
 typedef __m128i Halves;  // 16 bits a lane
 
 #else
 
-#define SIMD __attribute__((target("avx512f,avx512dq,avx512vl,fma")))
+#define SIMD __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,fma")))
 #define CPU_IS_SUPPORTED                                                         \
     (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") && \
-     __builtin_cpu_supports("avx512vl"))
+     __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw"))
 #define INTRINSIC(name) _mm512_##name
 
 typedef __m512 Vec;
+typedef __m512i Words;
 typedef __m256i Halves;
 
 #endif
@@ -42,13 +44,17 @@ INLINE Halves low_halves(Bits x) {
 }
 
 // The lanes' low halves, and then their high ones.
-INLINE void split_halves(Bits x, Halves *halves) {
+INLINE Words sort_halves(Bits x) {
     __m128i order = _mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15);
     __m256i sorted = _mm256_shuffle_epi8((__m256i)x, _mm256_broadcastsi128_si256(order));
-    sorted = _mm256_permute4x64_epi64(sorted, 0xD8);
-    halves[0] = _mm256_castsi256_si128(sorted);
-    halves[1] = _mm256_extracti128_si256(sorted, 1);
+    return _mm256_permute4x64_epi64(sorted, 0xD8);
 }
+
+INLINE Halves half_of(Words x, int half) {
+    return half ? _mm256_extracti128_si256(x, 1) : _mm256_castsi256_si128(x);
+}
+
+INLINE Words zero_extended(Halves x) { return _mm256_zextsi128_si256(x); }
 
 // a[0], b[0], a[1], b[1] and so on, in two vectors.
 INLINE void interleave(Vec a, Vec b, Vec *pairs) {
@@ -70,10 +76,17 @@ INLINE __m256 max_to_eight(Vec x) { return x; }
 
 INLINE Halves low_halves(Bits x) { return _mm512_cvtepi32_epi16((__m512i)x); }
 
-INLINE void split_halves(Bits x, Halves *halves) {
-    halves[0] = low_halves(x);
-    halves[1] = low_halves(x >> 16);
+INLINE Words sort_halves(Bits x) {
+    static const int16_t order[] = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+                                    1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+    return _mm512_permutexvar_epi16(_mm512_loadu_si512(order), (__m512i)x);
 }
+
+INLINE Halves half_of(Words x, int half) {
+    return half ? _mm512_extracti64x4_epi64(x, 1) : _mm512_castsi512_si256(x);
+}
+
+INLINE Words zero_extended(Halves x) { return _mm512_zextsi256_si512(x); }
 
 INLINE void interleave(Vec a, Vec b, Vec *pairs) {
     Ints order = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};

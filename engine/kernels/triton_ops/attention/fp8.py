@@ -46,8 +46,11 @@ def narrow(x):
 @triton.jit
 def spread(low, high, HALF: tl.constexpr, STAGES: tl.constexpr, SCALE: tl.constexpr):
     """Takes and returns the halves of heads, [head, element], which may be padded."""
-    places = tl.broadcast_to(tl.arange(0, low.shape[1])[None, :], low.shape)
-    for _ in tl.static_range(STAGES):
+    for _ in range(STAGES):
         whole = tl.interleave(low + high, low - high)
-        low, high = tl.gather(whole, places, 1), tl.gather(whole, places + HALF, 1)
+        if low.shape[1] == HALF:
+            low, high = tl.split(tl.permute(tl.reshape(whole, [low.shape[0], 2, HALF]), 0, 2, 1))
+        else:  # slower, above all to compile
+            places = tl.broadcast_to(tl.arange(0, low.shape[1])[None, :], low.shape)
+            low, high = tl.gather(whole, places, 1), tl.gather(whole, places + HALF, 1)
     return low * SCALE, high * SCALE
