@@ -1,4 +1,4 @@
-"""The perplexity that the default dtype gives, beside that of transformers in float32.
+"""The perplexity with each type of KV, beside that of transformers in float32.
 
 python -m benchmarks.perplexity [--model NAME] [--tokens N]
 """
@@ -9,6 +9,7 @@ import os
 import statistics
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import Literal
 
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -34,10 +35,11 @@ def passages(folder: Path, tokens: int) -> list[list[int]]:
     return [token_ids[start : min(start + PASSAGE_TOKENS, tokens)] for start in starts]
 
 
-def default_perplexity(folder: Path, texts: list[list[int]]) -> float:
-    model = LoadedModel(folder, Settings(str(folder)), best_kernels(len(os.sched_getaffinity(0))))
+def perplexity(folder: Path, texts: list[list[int]], kv_cache_dtype: Literal["auto", "fp8"]) -> float:
+    settings = Settings(str(folder), kv_cache_dtype=kv_cache_dtype)
+    model = LoadedModel(folder, settings, best_kernels(len(os.sched_getaffinity(0))))
     pages = range(pages_for(PASSAGE_TOKENS, model.layout.page_size))
-    pool = torch.zeros(len(pages), *model.layout.page_shape, dtype=model.dtype)
+    pool = torch.zeros(len(pages), *model.layout.page_shape, dtype=getattr(torch, model.layout.dtype))
     runner, logprobs = CpuRunner(model, {FULL: pool}), []
     for token_ids in texts:
         row = BatchRow(token_ids, 0, pages, None, scoring=Scoring(token_ids[1:], 0))
@@ -59,8 +61,10 @@ def main() -> None:
     args = parser.parse_args()
     folder = find_model(args.model, with_weights=True)
     texts = passages(folder, args.tokens)
-    reference, default = reference_perplexity(folder, texts), default_perplexity(folder, texts)
+    reference, default = reference_perplexity(folder, texts), perplexity(folder, texts, "auto")
     print(f"float32 {reference:.4f}, default {default:.4f}: {default / reference - 1:+.3%}")
+    fp8 = perplexity(folder, texts, "fp8")
+    print(f"--kv-cache-dtype fp8 {fp8:.4f}: {fp8 / default - 1:+.3%} on the default")
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ _KINDS = {field.name: field.type for field in dataclasses.fields(Profile)}
 MAX_TIME_S = 60
 _HARDWARE = (
     *("model", "revision", "prefill_tp", "decode_tp"),
-    *("device", "dtype", "gpu_memory_utilization", "transport"),
+    *("device", "dtype", "kv_cache_dtype", "gpu_memory_utilization", "transport"),
 )
 # A profile that has these leaves nothing to assume of a model or a device.
 _WHOLE = [
@@ -89,6 +89,7 @@ def _check_built_in(
         "prefill_tp": [source.ranks],
         "decode_tp": [source.ranks],
         "dtype": ["auto", "bfloat16", "float16"],
+        "kv_cache_dtype": ["auto"],
         "gpu_memory_utilization": [0.9],
     }
     for name, values in assumed.items():

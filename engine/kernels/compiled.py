@@ -15,8 +15,8 @@ MatrixFields: TypeAlias = tuple[int, int, int, int, int, bool, QuantizationField
 PoolFields: TypeAlias = tuple[int, int, int, int, int, int, int, int]
 # row_starts, context_tokens, page_tables, rows, table_pages
 RowsFields: TypeAlias = tuple[int, int, int, int, int]
-# table, positions
-KeyBiasFields: TypeAlias = tuple[int, int]
+# table, dtype, positions
+KeyBiasFields: TypeAlias = tuple[int, int, int]
 # (group, key_dim, value_dim, conv_tokens), heads, conv, decay_rate, step_bias, norm, norm_eps
 DeltaFields: TypeAlias = tuple[tuple[int, int, int, int], int, int, int, int, int, float]
 # (heads, head_dim, state_dim, conv_tokens), groups, and then the rest of MambaWeights

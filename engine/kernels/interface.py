@@ -122,7 +122,7 @@ class Kernels(Protocol[Matrix]):
         With `softcap`, a scaled score s becomes softcap * tanh(s / softcap). If `chunked`, a query
         sees only the keys from the last multiple of `window_tokens` on.
 
-        `key_bias` is [KV head, position, dim], in the queries' type. It is added to the keys.
+        `key_bias` is [KV head, position, dim], in the model's type. It is added to the keys.
         """
 
     def fuse(self, layers: Sequence[DenseLayer[Matrix]]) -> DenseStack | None:

@@ -396,8 +396,10 @@ def _pool_fields(pool: Tensor, layer: int) -> PoolFields:
     return pool.data_ptr(), _DTYPES[pool.dtype], pages, kv_heads, layers, page_size, dim, layer
 
 
-def _key_bias_fields(table: Tensor | None) -> tuple[int, int]:
-    return (0, 0) if table is None else (_address(table, table.numel()), table.shape[1])
+def _key_bias_fields(table: Tensor | None) -> tuple[int, int, int]:
+    if table is None:
+        return 0, 0, 0
+    return _address(table, table.numel(), table.dtype), _DTYPES[table.dtype], table.shape[1]
 
 
 def _rows_fields(batch: Batch) -> RowsFields:

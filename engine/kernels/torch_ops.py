@@ -61,6 +61,8 @@ def attend(
         window = window_tokens or end
         start = int(window_starts(torch.tensor(end - len(row)), window, chunked))
         keys, values = read_kv(pool, table, layer, range(start, end), key_bias)
+        if key_bias is not None:
+            keys = keys.to(queries.dtype).float()  # as the kernel rounds the sum
         positions = torch.arange(start, end, device=queries.device)
         at_once = max(1, _MOST_SCORES * head_dim // (queries.shape[1] * len(positions)))
         for part, own in zip(

@@ -114,8 +114,7 @@ def _key_biases(
     if not load.fp8_context_tokens or arch.head_norm or not is_large(whole.view(-1, dim)):
         return own, None
     turned = own.view(-1, dim)[:, paired_order(dim, arch.rotary_share)]
-    dtype = load.dtype if own.is_cuda else torch.float32  # that of activations
-    table = bias_table(turned, config.ropes[component], load.fp8_context_tokens, dtype)
+    table = bias_table(turned, config.ropes[component], load.fp8_context_tokens, load.dtype)
     return torch.zeros_like(own), table
 
 

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from engine.batch import Batch, BatchRow
+from engine.kernels import fp8_kv
 from engine.kernels.delta import DeltaWeights
 from engine.kernels.dispatch import Kernel, Versions
 from engine.kernels.interface import Activation, HeadNorm, Rotation
@@ -103,9 +104,16 @@ class KernelCheck:
             own = pool.new_zeros(len(pages), pool.shape[1], _LAYERS, *pool.shape[3:])
             queries = kernel(qkv, Rotation(angles.cos(), angles.sin()), norm, batch, own, _LAYER)
             stored = own[batch.slots // page_size, :, :, :, batch.slots % page_size]
-            return torch.cat([queries, stored.flatten(1)], 1)
+            return torch.cat([queries, stored.flatten(1).to(qkv.dtype)], 1)
 
-        self._tokenwise(run, [qkv, rotation.cos])
+        inputs = [qkv, rotation.cos]
+        if pool.dtype != fp8_kv.DTYPE:
+            self._tokenwise(run, inputs)
+            return
+        # The pool's rounding is coarse, so the queries are held to their own type apart.
+        self._tokenwise(run, inputs, least_tolerance=FP8_TOLERANCE)
+        query_size = qkv.shape[1] - 2 * pool.shape[1] * pool.shape[-1]
+        self._tokenwise(lambda *args: run(*args)[:, :query_size], inputs)
 
     def attention(
         self,
@@ -113,12 +121,19 @@ class KernelCheck:
         _: Batch,
         pool: Tensor,
         __: int,
-        *options: Any,
+        window_tokens: int | None,
+        sinks: Tensor | None,
+        softcap: float | None = None,
+        chunked: bool = False,
+        key_bias: Tensor | None = None,
     ) -> None:
         page_size, context = pool.shape[-2], min(_CONTEXT_TOKENS, self.max_model_len)
         pages = range(pages_for(context, page_size))[::-1]
         shape = len(pages), pool.shape[1], _LAYERS, *pool.shape[3:]
         pool = self._random(queries, *shape).to(pool.dtype)
+        # A real one makes scores so large that their rounding would look like a fault.
+        if key_bias is not None:
+            key_bias = self._random(key_bias, len(key_bias), context, key_bias.shape[2])
         # Large enough that a few keys decide each result, so that a lost one shows.
         queries = 3 * self._random(queries, context, queries.shape[1])
 
@@ -126,7 +141,7 @@ class KernelCheck:
             rows = [BatchRow([0] * len(span), span.start, pages, None) for span in spans]
             batch = self._batch(rows, page_size)
             own = queries[batch.positions]
-            return kernel(own, batch, pool, _LAYER, *options)
+            return kernel(own, batch, pool, _LAYER, window_tokens, sinks, softcap, chunked, key_bias)
 
         whole = run(self.versions.triton, [range(context)])
         first, last = range(context)[:_TOKENS], range(context)[-_TOKENS:]

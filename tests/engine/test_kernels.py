@@ -253,7 +253,7 @@ def test_attend_with_each_option(
 ):
     dtype = FP8 if biased else torch.bfloat16
     queries, rows, pool = attention_case(spans, dtype, group=group, page_size=page_size)
-    key_bias = torch.randn(2, max(row.end_token for row in rows), 24) if biased else None
+    key_bias = torch.randn(2, max(row.end_token for row in rows), 24).bfloat16() if biased else None
     sinks = None
     if has_sinks:
         sinks = 3 + 2 * torch.randn(2 * group)
@@ -292,7 +292,7 @@ def test_a_token_attends_alike_alone_and_in_any_chunk(
         3 * torch.randn(group) if has_sinks else None,
         softcap,
         chunked,
-        torch.randn(1, row.end_token, dim) if dtype == FP8 and has_sinks else None,
+        torch.randn(1, row.end_token, dim).half() if dtype == FP8 and has_sinks else None,
     )
     starts = itertools.accumulate(chunks, initial=start)
     cut = [

@@ -163,16 +163,21 @@ def test_products_in_every_tiling(device, form):
 
 
 @pytest.mark.parametrize(
-    ("family", "dtype"),
-    [("gemma3", "float16"), ("gpt-oss", "bfloat16"), ("qwen3-next", "float32")],
+    ("family", "dtype", "kv_dtype"),
+    [
+        ("gemma3", "float16", "auto"),
+        ("gpt-oss", "bfloat16", "auto"),
+        ("qwen3-next", "float32", "auto"),
+        ("mistral-window", "bfloat16", "fp8"),
+    ],
 )
-def test_whole_models_in_any_batches_chunks_and_graphs(tmp_path, gpu, family, dtype):
+def test_whole_models_in_any_batches_chunks_and_graphs(tmp_path, gpu, family, dtype, kv_dtype):
     sizes = {"sliding_window": 5, "linear_num_key_heads": 1, "linear_num_value_heads": 2}
     folder = save_tiny_model(tmp_path, family, **sizes)
     sequences = [random_prompt(n, n + 1) for n in (9, 4)]
 
     def score(steps, buckets):
-        runner, pools = load_runner(folder, gpu, buckets, dtype=dtype, page_size=4)
+        runner, pools = load_runner(folder, gpu, buckets, dtype=dtype, kv_cache_dtype=kv_dtype, page_size=4)
         scored = [[] for _ in sequences]
         for step in steps:
             rows = []
@@ -191,7 +196,8 @@ def test_whole_models_in_any_batches_chunks_and_graphs(tmp_path, gpu, family, dt
     steps = [{0: 2}, {1: 1, 0: 1}, {0: 5, 1: 1}, {1: 2}, {0: 1}]
     actual, pools = score(steps, [Bucket(True, 3, 2), decode_buckets(2)[-1]])
     assert actual == expected
-    torch.testing.assert_close(pools, expected_pools, rtol=0, atol=0, equal_nan=True)
+    for component, pool in pools.items():
+        assert torch.equal(pool.view(torch.uint8), expected_pools[component].view(torch.uint8))
 
 
 def test_tied_experts_go_by_their_numbers_and_nan_still_chooses(device):

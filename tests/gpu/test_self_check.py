@@ -15,7 +15,7 @@ from engine.model_loader.config_file import read_config
 from engine.self_check import kernels as kernels_check
 from engine.tp.collectives import ALONE
 from tests.generation import assert_references, generate, nan_pools
-from tests.models import random_prompt, save_tiny_model
+from tests.models import random_prompt, save_model_with_large_keys, save_tiny_model
 from wire.errors import StartupError
 from wire.settings import Settings
 
@@ -142,6 +142,25 @@ def test_16_bits_raise_no_false_alarm(tmp_path, gpu, deterministic):
     loaded, fallbacks = start(folder, gpu, dtype="bfloat16", deterministic=deterministic)
     loaded.runner("decode", nan_pools(loaded.model, gpu.device))
     assert not fallbacks.parts
+
+
+@pytest.mark.usefixtures("sound_sampler")
+def test_fp8_kv_raises_no_false_alarm_and_hides_no_fault(tmp_path, gpu, monkeypatch):
+    folder, settings = save_model_with_large_keys(tmp_path), {"kv_cache_dtype": "fp8"}
+    loaded, fallbacks = start(folder, gpu, dtype="bfloat16", **settings)
+    loaded.runner("decode", nan_pools(loaded.model, gpu.device))
+    assert not fallbacks.parts
+
+    def wrong_pool(*args, sound=TritonKernels.rotate_and_store):
+        queries = sound(*args)
+        args[-2].view(torch.uint8).bitwise_xor_(0x08)  # twice or half the size
+        return queries
+
+    monkeypatch.setattr(TritonKernels, "rotate_and_store", wrong_pool)
+    plant(monkeypatch, one_wrong_element, ["attention"])
+    with pytest.raises(StartupError) as error:
+        start(folder, gpu, **settings)
+    assert failed_kernels(error, "differ from torch's") == {"rope", "attention"}
 
 
 @pytest.mark.usefixtures("sound_sampler")

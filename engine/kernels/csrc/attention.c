@@ -72,7 +72,6 @@ static bool row_is_in_range(const Attention *call, int64_t row) {
 static void plan_head(Job *job, const Attention *call, int64_t row, int64_t kv_head) {
     int64_t group = call->heads / call->pool.kv_heads, dim = call->pool.head_dim;
     int64_t start = (call->row_starts[row] * call->heads + kv_head * group) * dim;
-    const KeyBias *bias = &call->key_bias;
     Head head = {
         .pool = &call->pool,
         .pages = call->page_tables + row * call->table_pages,
@@ -84,7 +83,7 @@ static void plan_head(Job *job, const Attention *call, int64_t row, int64_t kv_h
         .chunked = call->chunked,
         .softcap = call->softcap * LOG2_E,
         .sinks = call->sinks ? call->sinks + kv_head * group : NULL,
-        .key_bias = bias->table ? bias->table + kv_head * bias->positions * dim : NULL,
+        .key_bias = call->key_bias,
         .queries = call->queries + start,
         .out = call->out + start,
         .token_stride = call->heads * dim,

@@ -27,7 +27,7 @@ typedef struct {
     bool chunked;           // whether windows begin at multiples of their size
     float softcap;          // in base 2, as scores are; 0 for none
     const float *sinks;     // NULL, or the group's
-    const float *key_bias;  // NULL, or [position][dim]
+    KeyBias key_bias;
     // At the row's first token and the group's first head.
     const float *queries;
     float *out;
@@ -60,6 +60,12 @@ static inline int64_t query_position(const Head *head, int64_t query) {
 
 static inline float score_scale(const Pool *pool) {
     return LOG2_E / sqrtf(pool->head_dim) * kv_scale(pool->dtype);
+}
+
+static inline const char *key_bias_at(const Head *head, int64_t position) {
+    const KeyBias *bias = &head->key_bias;
+    int64_t row = head->kv_head * bias->positions + position;
+    return bias->table + row * head->pool->head_dim * dtype_bytes(bias->dtype);
 }
 
 INLINE Vec biased_key(const Head *head, Vec key, Vec bias) {

@@ -88,8 +88,12 @@ INLINE void widen_block(Dtype dtype, const Head *head, int64_t first, int64_t to
         widen_head(dtype, found[i], keys + i * dim, dim);
         widen_head(dtype, found[i] + value_offset, values + i * dim, dim);
     }
-    for (int64_t i = 0, end = tokens * dim; head->key_bias && i < end; i += LANES) {
-        Vec bias = load_some(head->key_bias + first * dim + i, end - i);
+}
+
+INLINE void add_key_bias(Dtype dtype, const Head *head, int64_t first, int64_t tokens, float *keys) {
+    const char *from = key_bias_at(head, first);
+    for (int64_t i = 0, end = tokens * head->pool->head_dim; i < end; i += LANES) {
+        Vec bias = widen_some(dtype, from + i * dtype_bytes(dtype), end - i);
         store_some(keys + i, biased_key(head, load_some(keys + i, end - i), bias), end - i);
     }
 }
@@ -201,6 +205,8 @@ SIMD void attend_chunk(const Head *head, int64_t first_query, float *scratch) {
         block.first_key = first;
         WITH_CONSTANT_KV_DTYPE(head->pool->dtype, widen_block, head, first, stop - first, keys,
                                values);
+        if (head->key_bias.table)
+            WITH_CONSTANT_DTYPE(head->key_bias.dtype, add_key_bias, head, first, stop - first, keys);
         for (int64_t i = 0; i < count; i++) {
             attend_block(head, &panels[i], &block, stop);
             if (ends_split) end_split(&panels[i], dim);

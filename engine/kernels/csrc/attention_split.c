@@ -91,11 +91,9 @@ INLINE void transpose(Dtype dtype, const char *const *rows, const Head *biased, 
 
 INLINE void add_key_bias(const Head *head, Block *block) {
     const char *rows[BLOCK_TOKENS];
-    for (int64_t i = 0; i < BLOCK_TOKENS; i++) {
-        int64_t position = block->first_key + least(i, block->tokens - 1);
-        rows[i] = (const char *)(head->key_bias + position * block->dim);
-    }
-    transpose(FLOAT32, rows, head, block);
+    for (int64_t i = 0; i < BLOCK_TOKENS; i++)
+        rows[i] = key_bias_at(head, block->first_key + least(i, block->tokens - 1));
+    WITH_CONSTANT_DTYPE(head->key_bias.dtype, transpose, rows, head, block);
 }
 
 // sums[q][v] += factors[q * stride] * vector v, where `from` has `width` vectors as panels do.
@@ -335,7 +333,7 @@ SIMD void attend_split(const Head *head, int64_t split, float *partial, float *s
     block.dtype = head->pool->dtype;
     block.dim = dim;
     block.value_offset_bytes = value_offset_bytes(head->pool);
-    block.transposed = count > DIRECT_QUERIES || head->key_bias ? scratch : NULL;
+    block.transposed = count > DIRECT_QUERIES || head->key_bias.table ? scratch : NULL;
     // A block of FP8 takes too little time to hide the next one's latency.
     int64_t lead_tokens = block.dtype == FLOAT8 ? BLOCK_TOKENS : 0;
     for (; first < end; first += block.tokens) {
@@ -346,7 +344,7 @@ SIMD void attend_split(const Head *head, int64_t split, float *partial, float *s
         for (int64_t i = block.tokens; i < BLOCK_TOKENS; i++) block.keys[i] = block.keys[i - 1];
         if (block.transposed)
             WITH_CONSTANT_KV_DTYPE(block.dtype, transpose, block.keys, NULL, &block);
-        if (head->key_bias) add_key_bias(head, &block);
+        if (head->key_bias.table) add_key_bias(head, &block);
         attend_block(head, &block, queries, partial);
     }
 }

@@ -98,7 +98,8 @@ typedef struct {
 
 // What attention adds to the keys that it reads, as in interface.py.
 typedef struct {
-    const float *table;  // NULL, or [KV head][position][dim]
+    const char *table;  // NULL, or [KV head][position][dim]
+    Dtype dtype;
     int64_t positions;
 } KeyBias;
 

@@ -21,8 +21,8 @@
 #define ROWS_FIELDS(a)                                                                       \
     ADDRESS((a).row_starts), ADDRESS((a).context_tokens), ADDRESS((a).page_tables), &(a).rows, \
         &(a).table_pages
-#define KEY_BIAS_FORMAT "(O&l)"
-#define KEY_BIAS_FIELDS(b) ADDRESS((b).table), &(b).positions
+#define KEY_BIAS_FORMAT "(O&il)"
+#define KEY_BIAS_FIELDS(b) ADDRESS((b).table), &(b).dtype, &(b).positions
 #define ADDRESS(pointer) to_address, &(pointer)
 
 #define WITHOUT_GIL(statement) \

@@ -100,8 +100,9 @@ EVENTS = [
 # With "mixed", each step has some requests with right drafts, some with wrong ones, some with none.
 CASES = [(family, "bfloat16", 1, 1, "mixed") for family in FAMILIES]
 CASES += [(family, "float32", 1, 1, ("ngram", "off")[at % 2]) for at, family in enumerate(FAMILIES)]
-CASES += [("gpt-oss", "float16", 2, 1, "mixed"), ("qwen3-next", "bfloat16", 4, 1, "mixed")]
-CASES += [("gemma3", "float16", 1, 0, "like-a-gpu"), ("qwen3-next", "float16", 1, 0, "like-a-gpu")]
+CASES += [("gpt-oss", "float16", 2, 1, "mixed"), ("qwen3-next", "fp8", 4, 1, "mixed")]
+CASES += [("gemma3", "fp8", 1, 0, "like-a-gpu"), ("qwen3-next", "float16", 1, 0, "like-a-gpu")]
+CASES += [("gemma4", "fp8", 1, 1, "mixed")]
 
 
 @pytest.mark.parametrize(("family", "dtype", "ranks", "prefill_workers", "drafts"), CASES)
@@ -109,14 +110,14 @@ def test_no_hit_hand_off_draft_or_failure_changes_a_logprob(
     make_rig, files, threads, monkeypatch, family, dtype, ranks, prefill_workers, drafts
 ):
     rng = random.Random(f"{family} {dtype}")
-    cold = make_rig(family, dtype=dtype, prefill=0, decode_tp=ranks)
+    types = {"kv_cache_dtype" if dtype == "fp8" else "dtype": dtype}
+    cold = make_rig(family, prefill=0, decode_tp=ranks, **types)
     make_drafts_free(monkeypatch)
     oracle = None if drafts in ("ngram", "off") else Oracle(monkeypatch)
     if drafts == "like-a-gpu":
         act_like_a_gpu(monkeypatch)
     rig = make_rig(
         family,
-        dtype=dtype,
         prefill=prefill_workers,
         prefill_tp=ranks,
         decode_tp=ranks,
@@ -126,6 +127,7 @@ def test_no_hit_hand_off_draft_or_failure_changes_a_logprob(
         threads=rng.randint(1, 3),
         speculation="off" if drafts == "off" else "ngram",
         **files,
+        **types,
     )
     story, most = Story(rig, cold, oracle, threads, rng), 0
     for event in rng.sample(EVENTS, len(EVENTS)):

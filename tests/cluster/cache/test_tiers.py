@@ -42,6 +42,19 @@ def test_a_hit_in_each_tier_and_in_all_at_once(either_store, make_rig, prefill):
     rig.assert_drained()
 
 
+def test_fp8_pages_pass_through_mooncake_and_serve_no_other_type(services, make_rig):
+    rig = make_rig(kv_cache_dtype="fp8", transport="mooncake", **services.settings)
+    cold = rig.complete(PROMPT, 4)
+    rig.flush("device", "host")
+    warm = rig.complete(PROMPT, 4)
+    assert (cold.hits, warm.hits) == ({}, {"store": 96})
+    assert warm.kvrelay["transferred_tokens"] > 0
+    assert warm.logprobs == cold.logprobs
+    usual = make_rig(prefill=0, **services.settings).checked(PROMPT, 4)
+    assert usual.hits == {}
+    assert usual.logprobs != cold.logprobs
+
+
 def test_a_prefix_outlives_every_worker_and_serves_any_other(either_store, make_rig):
     first = make_rig(**either_store)
     first.checked(PROMPT, 4)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 
 from deploy.config.validation import check_against_model, check_together
@@ -44,6 +46,13 @@ def test_settings_that_cannot_go_together_are_refused(settings, cause):
 )
 def test_settings_that_go_together_pass(settings):
     check_together(Settings("m", **settings))
+
+
+def test_fp8_pages_must_fill_whole_words(tiny_model):
+    config = dataclasses.replace(read_config(tiny_model("llama-biased")), layers=1)
+    check_against_model(Settings("m", kv_cache_dtype="fp8", page_size=2), config)
+    with pytest.raises(StartupError, match=r"--page-size 3 .* use an even size"):
+        check_against_model(Settings("m", kv_cache_dtype="fp8", page_size=3), config)
 
 
 def test_settings_are_held_against_the_model(tiny_model):
