@@ -9,6 +9,7 @@ from torch import Tensor
 from engine.batch import Batch, BatchRow
 from engine.cuda.gpu import CaptureError, Gpu
 from engine.cuda.graphs import Bucket, StepGraphs
+from engine.kernels import fp8_kv
 from engine.model_loader.loader import LoadedModel
 from engine.self_check.comparison import Mismatch, cause_of, expect_same_bits
 from kvstore.memory.page_ids import STATE
@@ -66,8 +67,12 @@ def _check(
     def run(forward: Callable[[], Tensor]) -> list[Tensor]:
         generator = torch.Generator(gpu.device).manual_seed(bucket.tokens)
         for pages in used:
-            pages.normal_(generator=generator)
-        return [each.clone() for each in (forward(), *used)]
+            if pages.dtype == fp8_kv.DTYPE:  # in which torch can neither draw nor subtract
+                pages.copy_(pages.half().normal_(generator=generator))
+            else:
+                pages.normal_(generator=generator)
+        results = forward(), *used
+        return [each.half() if each.dtype == fp8_kv.DTYPE else each.clone() for each in results]
 
     replayed = run(partial(graphs.replay, bucket, batch))
     eager = run(partial(model.network.forward, batch, pools))

@@ -155,7 +155,7 @@ def test_no_plan_is_one_line_with_the_nearest_thing_that_works(model, gpus, opti
 
 def test_fp8_kv_doubles_the_pools():
     usual, fp8 = (plan(B8, "H100", kv_cache_dtype=kv).to_json() for kv in ("auto", "fp8"))
-    assert fp8["pool_tokens"]["decode"] == pytest.approx(2 * usual["pool_tokens"]["decode"], 1e-3)
+    assert fp8["decode_cache_tokens"] == pytest.approx(2 * usual["decode_cache_tokens"], rel=1e-3)
 
 
 def follow(advice, model, gpus, stated):
