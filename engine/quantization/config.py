@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from engine.model_loader.tensor_names import spellings
@@ -53,7 +54,10 @@ class QuantizationConfig:
 
     def possible_schemes(self, module: str) -> list[Scheme]:
         """The module's own first. Its tensors may show another, since modules get renamed."""
-        return [s for s in dict.fromkeys([self.scheme_of(module), *self._all_schemes]) if s]
+        schemes = self._all_schemes
+        # Matching takes seconds for a model with a long ignore list and thousands of experts.
+        own = self.scheme_of(module) if len(schemes) > 1 else None
+        return [own, *schemes] if own else schemes
 
     def bytes_per_weight(self, module: str, dtype: str) -> float:
         """In memory, with scales, for the matrix of a module such as model.layers.0.mlp.up_proj."""
@@ -92,19 +96,19 @@ class QuantizationConfig:
         That is a group, unless the parts would then be too unequal. A group that two ranks share
         costs memory, as all of their groups must then be finer.
         """
-        unit = math.lcm(*(scheme.group_size or self._word_inputs for scheme in self._all_schemes))
         # GPT-OSS's stored pages come from even parts, and other parts would round differently.
         if self.method == "mxfp4":
             return WORD_CODES
+        unit = math.lcm(*(scheme.group_size or self._word_inputs for scheme in self._all_schemes))
         while unit % (2 * WORD_CODES) == 0:
             if unit * math.ceil(size / unit / ranks) <= size / ranks * (1 + _MOST_EXCESS):
                 break
             unit //= 2
         return unit
 
-    @property
+    @cached_property
     def _all_schemes(self) -> list[Scheme]:
-        return [rule.scheme for rule in self.rules if rule.scheme]
+        return list(dict.fromkeys(rule.scheme for rule in self.rules if rule.scheme))
 
     @property
     def _word_inputs(self) -> int:

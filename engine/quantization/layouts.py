@@ -18,6 +18,8 @@ _FP8, _WORDS, _BYTES, _INDEXES = ["F8_E4M3"], ["I32"], ["U8"], ["I32", "I64"]
 _POWERS_OF_TWO = ("U8", "F8_E8M0")
 # Above it a weight can overflow bfloat16, and 255 stands for NaN.
 _LARGEST_EXPONENT = 252
+# Of bfloat16, and its bits for the exponent 0, which stands for a subnormal number.
+_MANTISSA_BITS, _LEAST_POWER = 7, 0x40
 _FP8_NAN = 0x7F  # with either sign
 # For each of eight outputs, its place in one of AWQ's words.
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -205,7 +207,7 @@ def _scales(
     exponents = scales.view(torch.uint8)
     if exponents.max() > _LARGEST_EXPONENT:
         raise damaged(tensors.full_name(name), f"a scale above {_LARGEST_EXPONENT}")
-    return exponents.view(torch.float8_e8m0fnu).bfloat16()
+    return (exponents.short() << _MANTISSA_BITS).clamp_(min=_LEAST_POWER).view(torch.bfloat16)
 
 
 def _groups(tensors: ModuleTensors, name: str) -> Tensor | None:
