@@ -53,6 +53,10 @@ PUBLISHED = {
     "Llama-3.3-70B": _config("llama", 80, 8192, 28672, 64, 8, 128256, 131072),
     "Llama-3.1-405B": _config("llama", 126, 16384, 53248, 128, 8, 128256, 131072),
 }
+PUBLISHED["gpt-oss-BF16"] = PUBLISHED["gpt-oss-20b"] | {
+    "quantization_config": None,
+    "dtype": "bfloat16",
+}
 
 
 def save_config(folder, model):

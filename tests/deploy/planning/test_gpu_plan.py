@@ -141,7 +141,7 @@ def test_the_reasons_name_what_was_given_up():
         (B30, "H100", {"dtype": "float32"}, "it fits with --dtype bfloat16"),
         (B30, "H100", {"prefill": 1}, "leave out --prefill, and the plan is --prefill 0"),
         (B30, "H100", {"gpu_memory_utilization": 0.7}, r"with --gpu-memory-utilization 0\.81,"),
-        ("gpt-oss-20b", "2x4090", {}, "--chunk-tokens 1024 --max-running-requests 32, with room"),
+        ("gpt-oss-BF16", "2x4090", {}, "--chunk-tokens 1024 --max-running-requests 32, with room"),
         (B8, "H100", {"used_gib": [60]}, r"other programs' 60\.0 GiB.*have left the GPUs"),
         (B8, "2xH100", {"decode_tp": 4}, "--decode-tp 4 needs 4 GPUs"),
         (B8, "2xH100", {"prefill": 1, "decode_tp": 2}, "needs 4 GPUs.* never share one"),
