@@ -3,7 +3,7 @@
 python -m benchmarks.quantization.reference [--model NAME] [FORMAT ...]
 
 transformers runs the copy in float32. It fails if a token's logprob differs by more than 0.001, or
-if the weights take over 10% more memory than planned. docs/quantization.md says what to install.
+if the weights take over 5% more memory than planned. docs/quantization.md says what to install.
 """
 
 import argparse
@@ -30,7 +30,7 @@ MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 GROUP_SIZE, WIDE_SIZE = 64, 128  # its hidden size is no multiple of 128
 TOKENS = 256
 LOGPROB_TOLERANCE = 1e-3
-MEMORY_TOLERANCE = 0.1
+MEMORY_TOLERANCE = 0.05
 
 
 def quantize(source: Path, folder: Path, pack: Callable[[torch.Tensor], PackedModule]) -> Any:

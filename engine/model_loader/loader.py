@@ -1,6 +1,7 @@
 """A loaded model: one rank's weights on a device, and what identifies its pages."""
 
 from collections.abc import Mapping
+import ctypes
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -68,6 +69,9 @@ class LoadedModel:
         )
         self.network = self._load_network(loader)
         checkpoint.check_all_taken()
+        # glibc would keep the holes that reading left between the weights: a tenth of their size.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
         # Or its pages would bring their rounding into the answers of exact workers.
         identity = self.config.identity() + ("" if settings.deterministic else " not deterministic")
         if self.max_model_len > self.config.max_positions and self.config.transformers:

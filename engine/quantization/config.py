@@ -18,12 +18,8 @@ from wire.errors import StartupError
 _ALWAYS_FLOATS = re.compile(
     r"(embed_tokens\w*|embeddings|\.(gate|router(\.proj)?|\w*expert_gate))$"
 )
-# By the module that stands for them: the others that share its product.
-_FUSED_WITH = {
-    "q_proj": ("k_proj", "v_proj"),
-    "up_proj": ("gate_proj",),
-    "in_proj_qkv": ("in_proj_z",),
-}
+# The modules that share a product.
+_FUSED = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"), ("in_proj_qkv", "in_proj_z"))
 _CODE_BYTES = {"fp8": 1.0, "int4": 0.5, "mxfp4": 0.5}
 _SCALE_BYTES = {"fp8": 4, "int4": 2, "mxfp4": 2}
 # Of an even share: how much more a rank may hold, so that it holds whole groups.
@@ -62,7 +58,9 @@ class QuantizationConfig:
     def bytes_per_weight(self, module: str, dtype: str) -> float:
         """In memory, with scales, for the matrix of a module such as model.layers.0.mlp.up_proj."""
         holder, _, last = module.rpartition(".")
-        parts = [module, *(f"{holder}.{other}" for other in _FUSED_WITH.get(last, ()))]
+        has_no_gate = last == "up_proj" and ".mixer" in holder  # Nemotron-H's
+        fused = next((names for names in _FUSED if last in names and not has_no_gate), [last])
+        parts = [f"{holder}.{name}" if holder else name for name in fused]
         schemes = [scheme for part in parts if (scheme := self.scheme_of(part))]
         if len(schemes) < len(parts) or len({scheme.kind for scheme in schemes}) > 1:
             return DTYPE_BYTES[dtype]

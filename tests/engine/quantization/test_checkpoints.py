@@ -91,6 +91,13 @@ def test_stacked_experts(tiny_model, tmp_path, name):
     check(pair, 1, 2)
 
 
+@pytest.mark.parametrize("name", ["fp8-channel", "gptq-desc-act", "mixed"])
+def test_on_the_transformers_back_end(quantised_model, name):
+    folder, dequantised = quantised_model("qwen3-moe", name)
+    ranks = min(2, max(read_config(folder).tp_sizes()))
+    assert_references(dequantised, PROMPTS, answers(folder, ranks, model_impl="transformers"))
+
+
 def test_a_quantised_embedding_that_is_the_head_too(tiny_model, tmp_path):
     config, packers = FORMATS["int4"]
     (pack,) = packers.values()
