@@ -168,9 +168,10 @@ def save_tiny_model(folder, family, seed=0, **overrides):
     return folder
 
 
-def save_model_with_large_keys(folder):
+def save_model_with_large_keys(folder, **overrides):
     """As in Qwen2.5, its first layer's keys are mostly their bias. One of two heads has it."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(save_tiny_model(folder, "qwen2"))
+    save_tiny_model(folder, "qwen2", **overrides)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     bias = model.model.layers[0].self_attn.k_proj.bias.detach().view(2, -1)
     bias[1, [7, 15]] = torch.tensor([200.0, -90.0])  # the pair that RoPE turns most slowly
     model.save_pretrained(folder, max_shard_size="100KB")

@@ -1,6 +1,6 @@
 """Compiles, with no GPU, what a step launches: `python -m tests.gpu.compile_kernels 90`.
 
-Names of MODELS or of quantisation SCHEMES may follow. It prints a line of JSON for each
+Names of MODELS, quantisation SCHEMES or ATTENTIONS may follow. It prints a line of JSON for each
 compilation. The tensors are on the `meta` device and have no values, so code that waits for one
 raises.
 """
@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from triton.backends.compiler import GPUTarget
 
 from benchmarks.gpu.schemes import SCHEMES
-from engine.batch import Batch
+from engine.batch import Batch, BatchRow
 from engine.cuda.sampler import sample_on_device
 from engine.kernels.experts import ClampedGlu, Expert
 from engine.kernels.interface import HeadNorm, Rotation
@@ -73,6 +73,13 @@ MODELS = {
     "wide heads": Model(torch.float16, 16384, 1000, 1, 19, 256, 1, activation="gelu_tanh"),
     "odd": Model(torch.float16, 37, 51, 3, 7, 10, 7, 301, True),
     "float32": Model(torch.float32, 640, 1000, 2, 1, 256, 256),
+}
+_CAPPED_IN_CHUNKS = {"window_tokens": 8192, "softcap": 50.0, "chunked": True}
+# Attention alone: the pool's type, the heads' size, and the options. The first has a key bias.
+ATTENTIONS = {
+    "FP8 KV": (torch.float8_e4m3fn, 128, {}),
+    "FP8 KV, capped in chunks": (torch.float8_e4m3fn, 96, _CAPPED_IN_CHUNKS),
+    "heads of 512": (torch.bfloat16, 512, {}),
 }
 # The tokens of each row. Between them, counts that are 1, multiples of 16 and neither.
 STEPS = [[1], [1] * 64, [4096], [1, 37, 1], [2] * 16, [1] * 300]
@@ -161,6 +168,21 @@ def run_quantized(scheme, gpu):
             kernels.experts.mix(empty(tokens, 2880, dtype=dtype), bank, chosen, empty(tokens, 2))
 
 
+def run_attention(name, gpu):
+    pool_dtype, dim, options = ATTENTIONS[name]
+    dtype, kv_heads = torch.bfloat16, 4
+    kernels = TritonKernels(dtype, gpu=gpu)
+    pool = empty(35_000, kv_heads, 32, 2, 16, dim, dtype=pool_dtype)
+    key_bias = empty(kv_heads, 32768, dim, dtype=dtype) if name == "FP8 KV" else None
+    for tokens in (1, 37):
+        batch = Batch.of([BatchRow([0] * tokens, 0, range(3), None)], 16).moved(upload)
+        qkv = empty(tokens, 9 * kv_heads * dim, dtype=dtype)
+        rotation = Rotation(empty(tokens, dim // 2), empty(tokens, dim // 2))
+        with NoOtherUploads():
+            queries = kernels.rotate_and_store(qkv, rotation, None, batch, pool, 1)
+            kernels.attend(queries, batch, pool, 1, key_bias=key_bias, **options)
+
+
 def upload(host):
     return empty(*host.shape, dtype=host.dtype)
 
@@ -219,10 +241,12 @@ def describe(kernel):
 def main():
     gpu = GPUS[int(sys.argv[1])]
     compiled = compile_instead_of_launching(gpu.capability)
-    for name in sys.argv[2:] or [*MODELS, *SCHEMES]:
+    for name in sys.argv[2:] or [*MODELS, *SCHEMES, *ATTENTIONS]:
         compiled.clear()
         if name in SCHEMES:
             run_quantized(SCHEMES[name], gpu)
+        elif name in ATTENTIONS:
+            run_attention(name, gpu)
         else:
             run_model(MODELS[name], gpu)
         for kernel in compiled:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.gpu.compile_kernels import GPUS, MODELS
+from tests.gpu.compile_kernels import ATTENTIONS, GPUS, MODELS
 
 ROOT = Path(__file__).parents[2]
 # torch 2.13 brings the first, which is installed. torch 2.11 brings the second.
@@ -23,7 +23,11 @@ BUILDS = dict.fromkeys(TARGETS, EVERY_KERNEL) | {
     # It has the least shared memory.
     ("3.7", 89): ["llama", "wide heads", "odd", "float32"],
 }
-# A sample, for the time that they take.
+# Samples, for the time that they take. sm_80 has no FP8, and reads it as bytes.
+BUILDS["3.6", 80] = [*EVERY_KERNEL, "FP8 KV"]
+BUILDS["3.7", 89] += ["heads of 512"]
+BUILDS["3.7", 90] += ["FP8 KV"]
+BUILDS["3.7", 100] = [*EVERY_KERNEL, "FP8 KV, capped in chunks"]
 QUANTIZED = {
     ("3.6", 80): "FP8 in blocks",
     ("3.7", 89): "FP8, static",
@@ -90,7 +94,7 @@ def test_kernels_fit_shared_memory_and_registers(compiled):
         for kernel in kernels:
             assert kernel["shared_bytes"] <= GPUS[capability].shared_bytes, kernel
             assert kernel["tensor_memory_columns"] <= 512, kernel
-            may_spill = kernel["model"] in MODELS.keys() - {"llama"}
+            may_spill = kernel["model"] in {*MODELS, *ATTENTIONS} - {"llama"}
             assert kernel["spilled_bytes"] <= (256 if may_spill else 0), kernel
 
 

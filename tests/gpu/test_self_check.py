@@ -146,7 +146,8 @@ def test_16_bits_raise_no_false_alarm(tmp_path, gpu, deterministic):
 
 @pytest.mark.usefixtures("sound_sampler")
 def test_fp8_kv_raises_no_false_alarm_and_hides_no_fault(tmp_path, gpu, monkeypatch):
-    folder, settings = save_model_with_large_keys(tmp_path), {"kv_cache_dtype": "fp8", "max_model_len": 20}
+    folder = save_model_with_large_keys(tmp_path, num_hidden_layers=1)
+    settings = {"kv_cache_dtype": "fp8", "max_model_len": 20}
     loaded, fallbacks = start(folder, gpu, dtype="bfloat16", **settings)
     loaded.runner("decode", nan_pools(loaded.model, gpu.device))
     assert not fallbacks.parts
