@@ -72,8 +72,8 @@ def compressed_tensors(weight: Tensor, preset: str, **changes: Any) -> PackedMod
     with tempfile.TemporaryDirectory() as folder:
         compressor.update_config(folder)
         stated = json.loads((Path(folder) / "config.json").read_text())["quantization_config"]
-    if module.weight_scale.is_floating_point():  # type: ignore[operator]
-        module.weight_scale.data = module.weight_scale.float()  # type: ignore[operator]
+    if (stored := module.get_parameter("weight_scale")).is_floating_point():
+        stored.data = stored.float()
     compressor.decompress_model(model)
     return PackedModule(stated, tensors, module.weight.data.float())
 

@@ -1,7 +1,7 @@
 """A loaded model: one rank's weights on a device, and what identifies its pages."""
 
-from collections.abc import Mapping
 import ctypes
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 

@@ -78,14 +78,14 @@ def _fp8(tensors: ModuleTensors, scheme: Scheme) -> StoredMatrix:
     scales = _scales(tensors, name, shape, (*FLOATS, *_POWERS_OF_TWO))
     scales = scales.view(math.ceil(outputs / block_rows), -1).repeat_interleave(block_rows, 0)
     _drop_zero_points(tensors, "weight_zero_point", "input_zero_point")
-    return StoredMatrix(
-        tensors.name, tensors.shape, scheme, read_codes, scales, input_scale=_input_scale(tensors)
-    )
+    input_scale = _input_scale(tensors, scheme)
+    return StoredMatrix(tensors.name, tensors.shape, scheme, read_codes, scales, None, input_scale)
 
 
-def _input_scale(tensors: ModuleTensors) -> float | None:
+def _input_scale(tensors: ModuleTensors, scheme: Scheme) -> float | None:
     name = tensors.first_of("activation_scale", "input_scale")
-    if not (stored := tensors.info(name)):
+    if not (scheme.static_inputs and (stored := tensors.info(name))):
+        tensors.checkpoint.skip_one(tensors.full_name(name))
         return None
     scale = tensors.read(name, stored.shape, FLOATS).max().item()
     # An expert that no token reached in calibration may hold anything.

@@ -16,11 +16,11 @@ _SCATTERING_ORDERS = (True, "group", "dynamic")  # actorder's others leave no tr
 
 
 def _fp8(stated: _Options) -> list[SchemeRule]:
-    _require(stated, "activation_scheme", "dynamic", "static")
+    is_static = _require(stated, "activation_scheme", "dynamic", "static") == "static"
     _require(stated, "fmt", "e4m3")
     _require(stated, "expert_dtype", "fp8")
     rows, inputs = _block(stated, "weight_block_size")
-    scheme = Scheme("fp8", inputs, rows, fp8_inputs=True)
+    scheme = Scheme("fp8", inputs, rows, fp8_inputs=True, static_inputs=is_static)
     ignored = [*_names(stated, "modules_to_not_convert"), *_names(stated, "ignored_layers")]
     return [*_holding(ignored, None), _HEAD, SchemeRule(_ANY, scheme)]
 
@@ -108,7 +108,13 @@ def _group_scheme(group: _Options, name: str) -> Scheme:
             _require(inputs, "type", "float", of=f"{name}input_activations.")
             _require(inputs, "num_bits", 8, of=f"{name}input_activations.")
         rows, size = _block(weights, "block_structure", of)
-        return Scheme("fp8", size or _group_size(weights, -1, of), rows, fp8_inputs=bool(inputs))
+        return Scheme(
+            "fp8",
+            size or _group_size(weights, -1, of),
+            rows,
+            fp8_inputs=bool(inputs),
+            static_inputs=bool(inputs and not inputs.get("dynamic")),
+        )
     _require_unset(group, "input_activations", of=name)
     if is_float:
         _require(weights, "group_size", MXFP4_GROUP_SIZE, of=of)

@@ -41,5 +41,6 @@ def random_matrix(
         read_codes,
         torch.full(grid, scale, dtype=dtype, device=device),
         zeros if scheme.has_zeros else None,
+        1.0 if scheme.static_inputs else None,
         groups=in_order.flip(0) if scheme.act_order else None,
     )

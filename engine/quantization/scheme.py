@@ -25,6 +25,8 @@ class Scheme:
     # Whether a group's inputs are scattered over the row: GPTQ's desc_act.
     act_order: bool = False
     fp8_inputs: bool = False
+    # Whether their scale is in the checkpoint, rather than found for each token.
+    static_inputs: bool = False
 
     @property
     def kind(self) -> Literal["fp8", "int4", "mxfp4"]:

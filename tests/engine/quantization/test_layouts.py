@@ -85,6 +85,17 @@ def test_what_other_releases_wrote_beside_it(loader, name, others):
     check_whole(loader(name, others), name)
 
 
+@pytest.mark.parametrize(
+    ("scheme", "stored", "taken"),
+    [("dynamic", 0.5, None), ("static", 0.0, 1.0), ("static", torch.nan, 1.0)],
+)
+def test_an_input_scale_that_was_never_calibrated_is_not_used(loader, scheme, stored, taken):
+    load = loader(
+        "fp8-tensor", {"activation_scale": torch.tensor(stored)}, activation_scheme=scheme
+    )
+    assert check_whole(load, "fp8-tensor").input_scale == taken
+
+
 def test_a_g_idx_counts_even_if_the_config_denies_it(loader):
     check_whole(loader("gptq-zeros-desc-act", desc_act=False, sym=True), "gptq-zeros-desc-act")
 
