@@ -35,11 +35,15 @@ def passages(folder: Path, tokens: int) -> list[list[int]]:
     return [token_ids[start : min(start + PASSAGE_TOKENS, tokens)] for start in starts]
 
 
-def perplexity(folder: Path, texts: list[list[int]], kv_cache_dtype: Literal["auto", "fp8"]) -> float:
+def perplexity(
+    folder: Path, texts: list[list[int]], kv_cache_dtype: Literal["auto", "fp8"]
+) -> float:
     settings = Settings(str(folder), kv_cache_dtype=kv_cache_dtype)
     model = LoadedModel(folder, settings, best_kernels(len(os.sched_getaffinity(0))))
     pages = range(pages_for(PASSAGE_TOKENS, model.layout.page_size))
-    pool = torch.zeros(len(pages), *model.layout.page_shape, dtype=getattr(torch, model.layout.dtype))
+    pool = torch.zeros(
+        len(pages), *model.layout.page_shape, dtype=getattr(torch, model.layout.dtype)
+    )
     runner, logprobs = CpuRunner(model, {FULL: pool}), []
     for token_ids in texts:
         row = BatchRow(token_ids, 0, pages, None, scoring=Scoring(token_ids[1:], 0))

@@ -103,7 +103,7 @@ class Attention(Generic[Matrix]):
 def _key_biases(
     config: ModelConfig, load: WeightLoader[Matrix], name: str, layer: int
 ) -> tuple[Tensor | None, Tensor | None]:
-    """This rank's bias for the projection of keys, and the table that attention adds in its stead."""
+    """This rank's bias for projecting keys, and any table that attention adds in its stead."""
     arch, component = config.arch, config.layer_components[layer]
     if not arch.qkv_bias or layer in arch.kv_sharing_layers:
         return None, None

@@ -141,7 +141,9 @@ class KernelCheck:
             rows = [BatchRow([0] * len(span), span.start, pages, None) for span in spans]
             batch = self._batch(rows, page_size)
             own = queries[batch.positions]
-            return kernel(own, batch, pool, _LAYER, window_tokens, sinks, softcap, chunked, key_bias)
+            return kernel(
+                own, batch, pool, _LAYER, window_tokens, sinks, softcap, chunked, key_bias
+            )
 
         whole = run(self.versions.triton, [range(context)])
         first, last = range(context)[:_TOKENS], range(context)[-_TOKENS:]

@@ -1,4 +1,4 @@
-"""How far FP8 KV moves a model from transformers. Other tests show that nothing moves it further."""
+"""How far FP8 KV moves a model from transformers. test_exactness.py has its exactness."""
 
 from dataclasses import replace
 

@@ -177,7 +177,9 @@ def test_whole_models_in_any_batches_chunks_and_graphs(tmp_path, gpu, family, dt
     sequences = [random_prompt(n, n + 1) for n in (9, 4)]
 
     def score(steps, buckets):
-        runner, pools = load_runner(folder, gpu, buckets, dtype=dtype, kv_cache_dtype=kv_dtype, page_size=4)
+        runner, pools = load_runner(
+            folder, gpu, buckets, dtype=dtype, kv_cache_dtype=kv_dtype, page_size=4
+        )
         scored = [[] for _ in sequences]
         for step in steps:
             rows = []

@@ -68,7 +68,8 @@ INLINE void finish_panel(const Head *head, int64_t first_query, const QueryPanel
     const float *sums = (const float *)panel->earlier.sums;
     for (int lane = 0; lane < least(PANEL, query_count(head) - first_query); lane++) {
         float *to = head->out + query_offset(head, first_query + lane);
-        float scale = kv_scale(head->pool->dtype) / panel->earlier.total[lane / LANES][lane % LANES];
+        float total = panel->earlier.total[lane / LANES][lane % LANES];
+        float scale = kv_scale(head->pool->dtype) / total;
         for (int64_t i = 0; i < head->pool->head_dim; i++) to[i] = sums[i * PANEL + lane] * scale;
     }
 }
@@ -90,7 +91,8 @@ INLINE void widen_block(Dtype dtype, const Head *head, int64_t first, int64_t to
     }
 }
 
-INLINE void add_key_bias(Dtype dtype, const Head *head, int64_t first, int64_t tokens, float *keys) {
+INLINE void add_key_bias(Dtype dtype, const Head *head, int64_t first, int64_t tokens,
+                         float *keys) {
     const char *from = key_bias_at(head, first);
     for (int64_t i = 0, end = tokens * head->pool->head_dim; i < end; i += LANES) {
         Vec bias = widen_some(dtype, from + i * dtype_bytes(dtype), end - i);
@@ -206,7 +208,8 @@ SIMD void attend_chunk(const Head *head, int64_t first_query, float *scratch) {
         WITH_CONSTANT_KV_DTYPE(head->pool->dtype, widen_block, head, first, stop - first, keys,
                                values);
         if (head->key_bias.table)
-            WITH_CONSTANT_DTYPE(head->key_bias.dtype, add_key_bias, head, first, stop - first, keys);
+            WITH_CONSTANT_DTYPE(head->key_bias.dtype, add_key_bias, head, first, stop - first,
+                                keys);
         for (int64_t i = 0; i < count; i++) {
             attend_block(head, &panels[i], &block, stop);
             if (ends_split) end_split(&panels[i], dim);

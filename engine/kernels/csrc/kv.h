@@ -7,8 +7,9 @@
 
 #include "tile.h"
 
-#define WITH_CONSTANT_KV_DTYPE(dtype, function, ...) \
-    ((dtype) == FLOAT8 ? function(FLOAT8, __VA_ARGS__) : WITH_CONSTANT_DTYPE(dtype, function, __VA_ARGS__))
+#define WITH_CONSTANT_KV_DTYPE(dtype, function, ...)   \
+    ((dtype) == FLOAT8 ? function(FLOAT8, __VA_ARGS__) \
+                       : WITH_CONSTANT_DTYPE(dtype, function, __VA_ARGS__))
 
 // What is read must be multiplied by this.
 static inline float kv_scale(Dtype dtype) { return dtype == FLOAT8 ? 256 : 1; }

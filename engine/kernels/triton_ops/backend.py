@@ -28,7 +28,7 @@ from engine.kernels.weight import Weight
 
 
 class TritonKernels:
-    """Activations and weights are `dtype`, as KV is unless FP8. Norm weights, angles and sinks are float32."""
+    """Norm weights, angles and sinks are float32. The rest is `dtype`, unless quantised."""
 
     def __init__(
         self, dtype: torch.dtype, *, deterministic: bool = True, gpu: Architecture | None = None

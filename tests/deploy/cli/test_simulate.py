@@ -127,9 +127,9 @@ def llama_8b(tmp_path):
 
 def test_a_configs_model_and_ranks_are_what_is_simulated(trace, tmp_path, llama_8b):
     default = figures("--trace", trace)
-    one, four = (
-        figures("--trace", trace, "--config", written(tmp_path, "c", f"model: {llama_8b}\n{tp}"))
-        for tp in ("", "prefill-tp: 4")
+    one, four, fp8 = (
+        figures("--trace", trace, "--config", written(tmp_path, "c", f"model: {llama_8b}\n{key}"))
+        for key in ("", "prefill-tp: 4", "kv-cache-dtype: fp8")
     )
     assert default["hardware"] == "Llama-3.1-8B on one H100 a worker"
     assert one["profile"] == approx(default["profile"], rel=0.02)
@@ -137,6 +137,7 @@ def test_a_configs_model_and_ranks_are_what_is_simulated(trace, tmp_path, llama_
     assert four["ttft_p90_s"] == approx(one["ttft_p90_s"] / 4, rel=0.15)
     assert four["settings"]["decode_cache_tokens"] == approx((72e9 - 16.06e9 / 4) / 32768, rel=0.01)
     assert four["settings"]["max_model_len"] == 8192
+    assert fp8["profile"]["kv_token_bytes"] == one["profile"]["kv_token_bytes"] // 2
 
 
 def test_the_profile_of_a_stored_result_stands_for_any_model(trace, tmp_path):
@@ -152,6 +153,7 @@ def test_the_profile_of_a_stored_result_stands_for_any_model(trace, tmp_path):
     [
         ("prefill-tp: 4", "prefill-tp is '4', but the built-in profile is of Llama"),
         ("dtype: float32", "dtype is 'float32', but the built-in"),
+        ("kv-cache-dtype: fp8", "but the built-in"),
         ("gpu-memory-utilization: 0.5", "but the built-in"),
         ("device: cpu", "only GPUs' speeds.*--profile that sets step_s"),
         ("transport: shm", "sets transfer_token_s"),

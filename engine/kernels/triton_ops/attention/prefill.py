@@ -105,7 +105,8 @@ def _fold_keys(
         tokens = block_start + tl.arange(0, BLOCK_KEYS)
         keys, values = load_block(
             first_page, page_stride, page_table, head_bias, tokens,
-            (tokens >= start) & (tokens < end), queries.dtype, PAGE_SIZE, HEAD_DIM, queries.shape[1],
+            (tokens >= start) & (tokens < end), queries.dtype,
+            PAGE_SIZE, HEAD_DIM, queries.shape[1],
         )  # fmt: skip
         scores = score_block(queries, keys, cap)
         if (block_start < all_see_from) | (block_start + BLOCK_KEYS > first_position + 1):
