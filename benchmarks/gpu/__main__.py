@@ -11,11 +11,12 @@ from collections.abc import Callable, Collection
 from functools import partial
 
 from benchmarks.gpu.isolation import Part, Result, TimeLimits, measure
+from benchmarks.gpu.schemes import SCHEMES
 from benchmarks.gpu.tables import Tables
-from benchmarks.gpu.workloads import CEILINGS, Setup
+from benchmarks.gpu.workloads import CEILINGS, UNQUANTIZED, Setup
 
 # In the order in which they run, so that a time limit takes the slow and the least important.
-PARTS = ("hand-off", "default", "no-deterministic", "transformers")
+PARTS = ("hand-off", "default", "no-deterministic", "quantized", "transformers")
 FAULT = "FAILED: "  # begins each of the last lines
 
 
@@ -47,6 +48,10 @@ def benchmark(
         "no-deterministic": (
             Part(model, served, {"deterministic": False}),
             partial(tables.model, False),
+        ),
+        "quantized": (
+            Part("benchmarks.gpu.quantized:measure_quantized", [UNQUANTIZED, *SCHEMES], {}),
+            tables.quantized,
         ),
         "transformers": (
             Part("benchmarks.gpu.peers:measure_transformers", uncached, {}),

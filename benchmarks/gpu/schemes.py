@@ -10,7 +10,7 @@ from engine.kernels.weight import QuantizedWeight
 _CODE_SIZES = {"fp8": 100.0, "int4": 5.0, "mxfp4": 3.0}
 
 
-class Scheme(NamedTuple):
+class WeightScheme(NamedTuple):
     kind: Literal["fp8", "int4", "mxfp4"]
     group_size: int | None  # None for a whole row
     scale_dtype: torch.dtype
@@ -45,12 +45,12 @@ class Scheme(NamedTuple):
 
 
 SCHEMES = {
-    "FP8 in blocks": Scheme("fp8", 128, torch.float32, fp8_inputs=True),
-    "FP8 per channel": Scheme("fp8", None, torch.bfloat16, fp8_inputs=True),
-    "FP8, static": Scheme("fp8", None, torch.float32, fp8_inputs=True, has_input_scale=True),
-    "FP8, weights only": Scheme("fp8", None, torch.bfloat16),
-    "INT4, symmetric": Scheme("int4", 128, torch.bfloat16),
-    "INT4 with zeros": Scheme("int4", 128, torch.float16, has_zeros=True),
-    "INT4, reordered": Scheme("int4", 32, torch.float16, has_zeros=True, is_reordered=True),
-    "MXFP4": Scheme("mxfp4", 32, torch.bfloat16),
+    "FP8 in blocks": WeightScheme("fp8", 128, torch.float32, fp8_inputs=True),
+    "FP8 per channel": WeightScheme("fp8", None, torch.bfloat16, fp8_inputs=True),
+    "FP8, static": WeightScheme("fp8", None, torch.float32, fp8_inputs=True, has_input_scale=True),
+    "FP8, weights only": WeightScheme("fp8", None, torch.bfloat16),
+    "INT4, symmetric": WeightScheme("int4", 128, torch.bfloat16),
+    "INT4 with zeros": WeightScheme("int4", 128, torch.float16, has_zeros=True),
+    "INT4, reordered": WeightScheme("int4", 32, torch.float16, has_zeros=True, is_reordered=True),
+    "MXFP4": WeightScheme("mxfp4", 32, torch.bfloat16),
 }

@@ -1,7 +1,7 @@
 """Prints the benchmark's tables, a row as soon as it is measured."""
 
 from benchmarks.gpu.isolation import CUT_OFF, FAILED, SKIPPED, START, Result
-from benchmarks.gpu.workloads import CEILINGS, Setup
+from benchmarks.gpu.workloads import CEILINGS, UNQUANTIZED, Setup
 
 
 class Tables:
@@ -17,6 +17,7 @@ class Tables:
         }
         self._ceilings: Result = {}
         self._served_s: dict[bool, dict[str, float]] = {True: {}, False: {}}  # by `deterministic`
+        self._unquantized_s: dict[str, float] = {}
         self._columns: tuple[str, ...] = ()
         self._title = ""
 
@@ -67,6 +68,16 @@ class Tables:
                 self._row({row: transport, "ms": _ms(time_s), "GB/s": rate})
             if (fastest := result["times"][0][0]) != "cuda_ipc":
                 self._fault(row, f"{fastest} stands in for cuda_ipc")
+
+    def quantized(self, row: str, result: Result) -> None:
+        if self._has_figures(row, result) and row != START:
+            if row == UNQUANTIZED:
+                self._unquantized_s = result["times_s"]
+            cells = {"Weights: ms by tokens (speed-up)": row}
+            for name, time_s in result["times_s"].items():
+                speed_up = _ratio(self._unquantized_s.get(name), time_s)
+                cells[name] = f"{1000 * time_s:.3f} ({speed_up})"
+            self._row(cells)
 
     def transformers(self, row: str, result: Result) -> None:
         if self._has_figures(row, result, is_needed=False) and row != START:

@@ -15,6 +15,7 @@ LLAMA_8B = {
 }
 
 CEILINGS = "Ceilings"
+UNQUANTIZED = "16 bits"
 
 Draw = Literal["greedy", "top-p", "grammar", "penalty"]
 # A penalty waits for the token before it as a grammar does, and needs no llguidance.
@@ -57,6 +58,9 @@ class Setup:
     spare_steps: int = 64  # in which a batch fills up
     rounds: int = 5
     matrix_size: int = 8192
+    # For quantised kernels alone.
+    experts: int = 32
+    expert_inner_size: int = 1536
 
     def greedy(self) -> list[Workload]:
         prompt, prefix, turn = self.prompt_tokens, self.prefix_tokens, self.turn_tokens

@@ -36,6 +36,8 @@ TINY = Setup(
     spare_steps=4,
     rounds=1,
     matrix_size=32,
+    experts=2,
+    expert_inner_size=16,
 )
 
 
@@ -60,6 +62,7 @@ def test_the_benchmark_runs_to_its_end_on_a_tiny_shape(gpu, monkeypatch, capsys)
 
     def measure_here(part, report):
         rows = part.rows if part.options.get("deterministic", True) else part.rows[:1]
+        rows = rows[:2] if part.function.endswith("quantized") else rows
         names = iter([START, *rows])
         function = pkgutil.resolve_name(part.function)
         function(gpu, TINY, rows, lambda result: report(next(names), result), **part.options)
@@ -73,6 +76,8 @@ def test_the_benchmark_runs_to_its_end_on_a_tiny_shape(gpu, monkeypatch, capsys)
     assert draws == 2 * ["top-p", *["grammar"] * bool(find_spec("llguidance")), "penalty"]
     assert printed.count("by kernel | Calls") == 4
     assert "| cuda_ipc | 1000.00 | 1024.0 |" in printed
+    assert re.search(r"^\| 16 bits( \| [\d.]+ \(1.000\)){5} \|$", printed, re.M)
+    assert re.search(r"^\| FP8 in blocks( \| [\d.]+ \([\d.]+\)){5} \|$", printed, re.M)
     assert "| - |" not in printed
 
 

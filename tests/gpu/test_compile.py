@@ -116,8 +116,7 @@ def test_fp8_tensor_cores_are_used_where_the_card_has_them(compiled, target):
     products = [
         k for k in compiled[target] if k["model"] == scheme and k["kernel"] in QUANTIZED_PRODUCTS
     ]
-    # Three tilings of a dense product, and two of each of the experts'.
-    assert len(products) == 7
+    assert {kernel["kernel"] for kernel in products} == set(QUANTIZED_PRODUCTS)
     for kernel in products:
         assert uses(kernel, TENSOR_CORES[target[1]]), kernel
         in_fp8 = {".e4m3.e4m3" in each for each in kernel["instructions"] if ".f32." in each}

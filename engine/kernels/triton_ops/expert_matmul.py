@@ -63,7 +63,7 @@ def multiply_picks(
     options: dict[str, Any]
     if isinstance(matrices, QuantizedMatrix):
         prepared, *others = operands(x, matrices, picks.chosen)
-        x_rows, factors, options = len(prepared), (prepared, *others), constants(matrices)
+        x_rows, factors, options = len(prepared), (prepared, *others), constants(matrices, gpu)
     else:
         x_rows, factors = len(x), (x, None, matrices.weight, None, None)
         options = {

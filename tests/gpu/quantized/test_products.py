@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from benchmarks.gpu.schemes import SCHEMES, Scheme
+from benchmarks.gpu.schemes import SCHEMES, WeightScheme
 from engine.kernels import torch_ops
 from engine.kernels.experts import ClampedGlu, Expert
 from engine.kernels.triton_ops.architecture import Architecture
@@ -18,10 +18,10 @@ F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 TOLERANCES = {F32: 3e-5, F16: 6e-3, BF16: 5e-2}
 CLAMPED = ClampedGlu(gain=1.702, limit=1.5)
 EVERY_SCHEME = SCHEMES | {
-    "FP8 in small blocks": Scheme("fp8", 32, F16, fp8_inputs=True),
-    "FP8 in blocks that no instruction fits": Scheme("fp8", 24, F32, fp8_inputs=True),
-    "INT4 in groups of 8": Scheme("int4", 8, F32, has_zeros=True),
-    "INT4 per channel": Scheme("int4", None, F16, has_zeros=True),
+    "FP8 in small blocks": WeightScheme("fp8", 32, F16, fp8_inputs=True),
+    "FP8 in blocks that no instruction fits": WeightScheme("fp8", 24, F32, fp8_inputs=True),
+    "INT4 in groups of 8": WeightScheme("int4", 8, F32, has_zeros=True),
+    "INT4 per channel": WeightScheme("int4", None, F16, has_zeros=True),
 }
 EXPERTS = 3
 

@@ -16,9 +16,9 @@ from engine.kernels.weight import QuantizedWeight
 
 # An FP8 instruction takes this many inputs, which must share a scale.
 _FP8_INSTRUCTION_INPUTS = 32
-_RUN_INPUTS = 128
-# float32 is multiplied without tensor cores, from registers, in the least parts of a run.
-_FLOAT32_PART_INPUTS = 16
+_FP8_RUN_INPUTS = 128
+# Of codes that are expanded. float32 is multiplied without tensor cores, in more registers.
+_RUN_BYTES, _FLOAT32_RUN_BYTES = 64, 32
 _WORD_BYTES = 4
 
 
@@ -106,19 +106,16 @@ def dequantize_rows(matrix: QuantizedMatrix, rows: slice | Tensor) -> Tensor:
 
 
 def _form(weight: QuantizedWeight, dtype: torch.dtype, gpu: Architecture) -> QuantizedForm:
-    inputs = weight.shape[1]
-    parts = 2 if weight.kind == "fp8" else 4
-    run_inputs = parts * _FLOAT32_PART_INPUTS if dtype == torch.float32 else _RUN_INPUTS
-    group_size = weight.group_size if weight.group_size < inputs else inputs + -inputs % run_inputs
-    fp8_inputs = (
-        weight.kind == "fp8"
-        and weight.fp8_inputs
-        and gpu.has_fp8
-        and dtype != torch.float32
-        and group_size % _FP8_INSTRUCTION_INPUTS == 0
-    )
+    inputs, is_float32 = weight.shape[1], dtype == torch.float32
+    is_grouped = weight.group_size < inputs
+    fits = not is_grouped or weight.group_size % _FP8_INSTRUCTION_INPUTS == 0
+    fp8_inputs = weight.fp8_inputs and fits and gpu.has_fp8 and not is_float32
     if fp8_inputs:
-        run_inputs = math.gcd(run_inputs, group_size)
+        run_inputs = math.gcd(_FP8_RUN_INPUTS, weight.group_size) if is_grouped else _FP8_RUN_INPUTS
+    else:
+        run_bytes = _FLOAT32_RUN_BYTES if is_float32 else _RUN_BYTES
+        run_inputs = run_bytes if weight.kind == "fp8" else 2 * run_bytes
+    group_size = weight.group_size if is_grouped else inputs + -inputs % run_inputs
     return QuantizedForm(weight.kind, inputs, group_size, run_inputs, fp8_inputs)
 
 

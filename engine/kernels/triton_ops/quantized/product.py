@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from engine.kernels.triton_ops.architecture import Architecture
 from engine.kernels.triton_ops.quantized.inputs import prepare_inputs
 from engine.kernels.triton_ops.quantized.matrix import QuantizedMatrix
 from engine.kernels.weight import INT4_MIDDLE
@@ -27,7 +28,7 @@ def operands(
     return *prepare_inputs(x, matrix, chosen), codes, matrix.scales, matrix.zeros
 
 
-def constants(matrix: QuantizedMatrix) -> dict[str, Any]:
+def constants(matrix: QuantizedMatrix, gpu: Architecture) -> dict[str, Any]:
     """The last arguments of `multiply`, and the compiler's options."""
     form = matrix.form
     return {
@@ -39,6 +40,8 @@ def constants(matrix: QuantizedMatrix) -> dict[str, Any]:
         "SCALE_INPUTS": math.gcd(form.run_inputs, form.group_size),
         # Or each tiling might fuse other multiplications and additions.
         "enable_fp_fusion": False,
+        # Or Blackwell's assembler spills a few, to fit one more program on a multiprocessor.
+        "maxnreg": 255 if gpu.capability >= 100 else None,
     }
 
 
@@ -55,6 +58,7 @@ def multiply(
     RUNS: tl.constexpr = (INPUTS + RUN_INPUTS - 1) // RUN_INPUTS
     GROUPS: tl.constexpr = (INPUTS + GROUP_INPUTS - 1) // GROUP_INPUTS
     PADDED_ROWS: tl.constexpr = (ROWS + 3) // 4 * 4
+    # An element of `codes` is one FP8 number, or 16 bits that hold a code of each part of a run.
     PARTS: tl.constexpr = 1 if x_scales is not None else 2 if KIND == "fp8" else 4
     PART_INPUTS: tl.constexpr = RUN_INPUTS // PARTS
     scales += expert * (GROUPS * PADDED_ROWS)
@@ -80,9 +84,8 @@ def multiply(
                 # FP8 tensor cores keep about 14 bits of a sum, so they get only a run to add up.
                 own = tl.dot(run_codes, xs)
                 if GROUPS > 1:
-                    own *= tl.load(x_scales + tokens * GROUPS + group, mask=real, other=0.0)[
-                        None, :
-                    ]
+                    token_scales = tl.load(x_scales + tokens * GROUPS + group, mask=real, other=0.0)
+                    own *= token_scales[None, :]
                 run_scales = _load_by_words(scales + group * PADDED_ROWS, rows).to(tl.float32)
                 sums = tl.fma(own, tl.broadcast_to(run_scales[:, None], own.shape), sums)
             else:
@@ -90,26 +93,14 @@ def multiply(
                     zero = None
                     if zeros is not None:
                         zero = _by_input(
-                            zeros,
-                            rows,
-                            first,
-                            PADDED_ROWS,
-                            GROUPS,
-                            GROUP_INPUTS,
-                            PART_INPUTS,
-                            SCALE_INPUTS,
-                        )
+                            zeros, rows, first,
+                            PADDED_ROWS, GROUPS, GROUP_INPUTS, PART_INPUTS, SCALE_INPUTS,
+                        )  # fmt: skip
                     if GROUPS > 1:
                         scale = _by_input(
-                            scales,
-                            rows,
-                            first,
-                            PADDED_ROWS,
-                            GROUPS,
-                            GROUP_INPUTS,
-                            PART_INPUTS,
-                            SCALE_INPUTS,
-                        )
+                            scales, rows, first,
+                            PADDED_ROWS, GROUPS, GROUP_INPUTS, PART_INPUTS, SCALE_INPUTS,
+                        )  # fmt: skip
                 weights = _expand(run_codes, part, zero, KIND, xs.dtype)
                 if GROUPS > 1:
                     if scale.dtype == xs.dtype:
@@ -141,15 +132,10 @@ def _load_by_words(source, rows):
 
 @triton.jit
 def _by_input(
-    by_group,
-    rows,
-    first,
-    PADDED_ROWS: tl.constexpr,
-    GROUPS: tl.constexpr,
-    GROUP_INPUTS: tl.constexpr,
-    PART_INPUTS: tl.constexpr,
-    SCALE_INPUTS: tl.constexpr,
-):
+    by_group, rows, first, PADDED_ROWS: tl.constexpr, GROUPS: tl.constexpr,
+    GROUP_INPUTS: tl.constexpr, PART_INPUTS: tl.constexpr, SCALE_INPUTS: tl.constexpr,
+):  # fmt: skip
+    """The scales or zeros of the part that begins at input `first`: [rows, its inputs or 1]."""
     for offset in tl.static_range(0, PART_INPUTS, SCALE_INPUTS):
         group = tl.minimum((first + offset) // GROUP_INPUTS, GROUPS - 1)
         own = _load_by_words(by_group + group * PADDED_ROWS, rows)[:, None]
