@@ -536,9 +536,9 @@ def test_bad_arguments_raise_before_memory_is_touched(native, module):
 def test_scratch_that_cannot_be_allocated_is_a_memory_error(module):
     batch = Batch.of([BatchRow([0], 0, [0], None)], 1)
     tables = (t.data_ptr() for t in (batch.row_starts, batch.context_tokens, batch.page_tables))
-    pool = (0, 0, 1, 1, 1, 1, 2**55, 0)
+    pool, options = (0, 0, 1, 1, 1, 1, 2**55, 0), (0, 0, 0.0, False, (0, 0, 0))
     with pytest.raises(MemoryError):
-        module.attend(module.start_team(1), pool, 0, 0, (*tables, 1, 1), 1, 0, 0, 0.0, False)
+        module.attend(module.start_team(1), pool, 0, 0, (*tables, 1, 1), 1, *options)
 
 
 def test_this_cpu_gets_native_kernels_and_torch_one_thread():
