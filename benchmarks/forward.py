@@ -1,6 +1,8 @@
-"""Times the forward pass on this machine's best kernels beside the plain ones.
+"""Times the forward pass on this machine's best kernels, beside the plain ones or beside the
+transformers back end.
 
 python -m benchmarks.forward [--model NAME] [--dtype TYPE] [--threads N] [--rounds N]
+    [--against plain|transformers]
 """
 
 import argparse
@@ -92,20 +94,27 @@ def main() -> None:
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--against", default="plain", choices=["plain", "transformers"])
     args = parser.parse_args()
 
     settings = Settings(args.model, dtype=args.dtype, page_size=PAGE_SIZE)
     folder = find_model(args.model, with_weights=True)
-    best = _load(folder, best_kernels(args.threads), settings)
-    torch.set_num_threads(args.threads)
-    plain = _load(folder, PlainKernels(), settings)
+    kernels = best_kernels(args.threads)
+    best = _load(folder, kernels, settings)
+    if args.against == "plain":
+        torch.set_num_threads(args.threads)
+        other = _load(folder, PlainKernels(), settings)
+    else:
+        forced = dataclasses.replace(settings, model_impl="transformers")
+        other = _load(folder, kernels, forced)._replace(name="transformers")
 
     print(f"tokens/s, best of {args.rounds}, {args.dtype}, {args.threads} threads")
-    print(f"{'':16}{best.name:>16}{plain.name:>16}")
+    print(f"{'':16}{best.name:>16}{other.name:>16}{'ratio':>8}")
     for name, steps in WORKLOADS.items():
         # In turns, so that a noisy neighbour slows both alike.
-        rounds = [(best.tokens_per_s(steps), plain.tokens_per_s(steps)) for _ in range(args.rounds)]
-        print(f"{name:16}", *(f"{max(rates):16.0f}" for rates in zip(*rounds, strict=True)), sep="")
+        rounds = [(best.tokens_per_s(steps), other.tokens_per_s(steps)) for _ in range(args.rounds)]
+        ours, theirs = (max(rates) for rates in zip(*rounds, strict=True))
+        print(f"{name:16}{ours:16.0f}{theirs:16.0f}{theirs / ours:8.2f}")
 
 
 if __name__ == "__main__":

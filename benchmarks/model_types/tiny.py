@@ -1,13 +1,14 @@
 """A tiny random checkpoint of any model type, shrunk from the type's default config."""
 
 import copy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
-from engine.transformers_backend.skeleton import model_class
+from engine.transformers_backend.skeleton import EAGER, model_class
 
 VOCAB_SIZE = 259
 CONTEXT_TOKENS = 1024
@@ -42,7 +43,21 @@ _TINY: dict[str, Any] = {name: size for names, size in _SIZES.items() for name i
 # These have a meaning when they are null.
 _OPTIONAL = ("sliding_window", "q_lora_rank", "pad_token_id")
 # What a type needs besides, by the model type of a config or of one of its parts.
-_OPTIONS: dict[str, dict[str, Any]] = {}
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "gemma3n_text": {
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        "intermediate_size": 86,
+        "activation_sparsity_pattern": [0.95, 0.95, 0.0, 0.0],
+    },
+    "longcat_flash": {"head_dim": 8, "num_layers": 2, "zero_expert_num": 2},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0}},
+    "emu3": {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 4}},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    # As they are published, and unlike their defaults.
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+}
 
 
 def tiny_config(model_type: str, **overrides: Any) -> Any:
@@ -54,12 +69,13 @@ def tiny_config(model_type: str, **overrides: Any) -> Any:
 def save_tiny(folder: Path, model_type: str, **overrides: Any) -> Path:
     """In the names and forms in which the type's checkpoints are published."""
     config = tiny_config(model_type, **overrides)
+    build = partial(model_class(config)._from_config, dtype=torch.float32, **EAGER)
     with torch.device("meta"):
-        blank = model_class(config)._from_config(copy.deepcopy(config))
+        blank = build(copy.deepcopy(config))
     if (parameters := blank.num_parameters()) > _MOST_PARAMETERS:
         raise ValueError(f"the tiny {model_type} has {parameters} parameters")
     torch.manual_seed(0)
-    model = model_class(config)._from_config(config, dtype=torch.float32)
+    model = build(config)
     with torch.no_grad():
         # Some start as zeros or as ones, which would hide an engine that ignores them.
         for parameter in model.parameters():

@@ -1,7 +1,7 @@
 """Compares one checkpoint on the transformers back end with plain transformers."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor
 from engine.batch import Batch, BatchRow
 from engine.model_loader.config_file import read_hf_config
 from engine.model_loader.loader import LoadedModel
-from engine.transformers_backend.skeleton import model_class
+from engine.transformers_backend.skeleton import EAGER, model_class
 from wire.keys import pages_for
 
 PAGE_SIZE = 16
@@ -26,8 +26,7 @@ _CACHED = ({0: 32, 1: 1}, {1: 7, 0: 1}, {0: 1}, {0: 46, 1: 35}, {1: 1, 0: 1}, {0
 
 def reference_of(folder: Path) -> Any:
     load = model_class(read_hf_config(folder)).from_pretrained
-    plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    return load(folder, dtype=torch.float32, **plain).eval()
+    return load(folder, dtype=torch.float32, **EAGER).eval()
 
 
 @torch.inference_mode()
@@ -41,10 +40,20 @@ def compare(model: LoadedModel, reference: Any) -> tuple[float, bool] | None:
     cold, cached = (_logprobs(model, sequences, steps) for steps in (_COLD, _CACHED))
     if cold is None or cached is None:
         return None
-    logits = [reference(input_ids=torch.tensor([ids])).logits[0] for ids in sequences]
-    expected = torch.cat(logits).log_softmax(1)
+    first, second = (torch.tensor([ids]) for ids in sequences)
+    logits = [reference(input_ids=first, use_cache=False).logits, *_as_generated(reference, second)]
+    expected = torch.cat(logits, 1)[0].log_softmax(1)
     errors = torch.stack([cold, cached]).sub(expected).abs().masked_fill(expected < -1e4, 0)
     return errors.max().item(), torch.equal(cold, cached)
+
+
+def _as_generated(reference: Any, token_ids: Tensor) -> Iterator[Tensor]:
+    """Through transformers' own cache, in which a model may keep more than keys and values."""
+    cache = None
+    for chunk in token_ids.split([token_ids.shape[1] - 2, 1, 1], dim=1):
+        output = reference(input_ids=chunk, cache=cache, use_cache=True)
+        cache = output.cache
+        yield output.logits
 
 
 def _logprobs(

@@ -51,7 +51,9 @@ def read_hf_config(folder: Path) -> Any:
         model_type = raw.get("model_type")
         architecture = (raw.get("architectures") or [model_type])[0]
         if model_type in CONFIG_MAPPING and not _OTHER_TASKS.search(architecture):
-            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            hf = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            hf.get_text_config()  # which raises if it is ambiguous
+            return hf
     except Exception as error:  # transformers' validators share no narrower base
         raise StartupError(f"cannot read {file}: {error}") from error
     if model_type is None:

@@ -33,6 +33,8 @@ _ROUNDED_ONCE += " itruediv rdiv neg square sqrt rsqrt reciprocal floor floordiv
 _ALIKE_EVERYWHERE = "exp expm1 log log1p tanh erf cos sin polar softmax log_softmax layer_norm"
 _EXACT = frozenset(f"{_MOVING} {_CHOOSING} {_ROUNDED_ONCE} {_ALIKE_EVERYWHERE}".split())
 _EXACT_POWERS = (2, 3, 0.5, -0.5, -1)
+# Of a sum in a product of two activations, all of whose terms are in memory at once.
+_MOST_TERMS = 8
 
 
 def name_of(function: Callable[..., Any]) -> str:
@@ -46,8 +48,6 @@ def is_exact(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) ->
         return not isinstance(args[1], Tensor) and args[1] in _EXACT_POWERS
     if name in ("softmax", "log_softmax"):
         return kwargs.get("dim", args[1] if len(args) > 1 else None) in (-1, args[0].ndim - 1)
-    if name == "matmul":  # an outer product sums nothing
-        return bool(args[0].shape[-1] == 1)
     if name in _ROUNDED_ONCE.split() and _has_complex(args):
         return False
     return name in _EXACT and "alpha" not in kwargs
@@ -57,6 +57,9 @@ def stand_in_for(function: Callable[..., Any], args: Any) -> Callable[..., Any] 
     name = function.__name__
     if name in ("mul", "__mul__"):
         return _complex_product if _has_complex(args) else None
+    if name == "matmul":
+        is_small = all(isinstance(x, Tensor) and x.ndim > 1 for x in args) and args[0].shape[-1] <= _MOST_TERMS
+        return _small_product if is_small else None
     return _STAND_INS.get(name)
 
 
@@ -127,6 +130,16 @@ def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) 
     return (_sum(x, dim, keepdim, torch.float32) / count).to(dtype or x.dtype)
 
 
+def _std(x: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False) -> Tensor:
+    count = math.prod(x.shape[each] for each in _dims(x, dim)) - unbiased
+    squares = (x.float() - _mean(x.float(), dim, keepdim=True)).square_()
+    return (_sum(squares, dim, keepdim) / count).sqrt_().to(x.dtype)
+
+
+def _small_product(first: Tensor, second: Tensor) -> Tensor:
+    return _sum(first[..., None] * second[..., None, :, :], -2)
+
+
 def _dims(x: Tensor, dim: Any) -> list[int]:
     if dim is None:
         return list(range(x.ndim))
@@ -153,6 +166,7 @@ _STAND_INS: dict[str, Callable[..., Any]] = {
     "softplus": _softplus,
     "sum": _sum,
     "mean": _mean,
+    "std": _std,
     "rms_norm": _rms_norm,
     "topk": _topk,
 }

@@ -55,15 +55,15 @@ def is_same(first: Tensor, second: Tensor) -> bool:
 
 def form_of(name: str, module: Any) -> ExpertsForm:
     if getattr(module, "has_post_expert_norm", False):
-        raise StartupError(f"{name} has a norm after each expert, which the kernels do not compute")
+        raise StartupError(f"its experts end in a norm, which their kernels lack (in {name})")
     is_transposed = getattr(module, "is_transposed", True)
     is_interleaved = not getattr(module, "is_concatenated", True)
     count, *sizes = module.down_proj.shape
     hidden_size, inner_size = sizes[::-1] if is_transposed else sizes
     if (activation := _activation_of(module, is_interleaved)) is None:
         raise StartupError(
-            f"the activation of {name} is none that the experts' kernels have: SiLU or tanh GELU "
-            "with a gate, GPT-OSS's clamped gate, or the square of ReLU"
+            "its experts have an activation that their kernels lack (those have SiLU or tanh GELU "
+            "with a gate, GPT-OSS's clamped gate, and the square of ReLU)"
         )
     has_bias = getattr(module, "has_bias", False)
     return ExpertsForm(

@@ -46,7 +46,7 @@ def load_network(
         return Probe(build(_CPU), context_tokens, held_shapes)
 
     probe, skeleton = probe_with({}), build(device)
-    tensors = ModelTensors(skeleton, probe.used_slots, load)
+    tensors = ModelTensors(build(_CPU), probe.used_slots, load)
     generator = torch.Generator().manual_seed(0)
     count = min(_CHECKED_TOKENS, context_tokens)
     token_ids = torch.randint(config.vocab_size, (count,), generator=generator)

@@ -94,6 +94,8 @@ def _refuse_by_config(hf: Any) -> None:
             raise StartupError(f"it keeps a recurrent state (in its {layer_type} layers)")
     if not model_class(hf)._can_set_attn_implementation():
         raise StartupError("its layers do not use transformers' attention interface")
+    if getattr(text, "recurrent_kv_cache_mode", None) == "last_loop":
+        raise StartupError("with recurrent_kv_cache_mode last_loop its answers depend on the cache")
     if getattr(text, "alibi", False):
         raise StartupError("its attention has ALiBi's bias")
 

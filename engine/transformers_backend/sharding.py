@@ -14,6 +14,7 @@ from kvstore.memory.layout import Shard
 _KV_PROJECTIONS = ("k_proj", "v_proj", "key", "value")
 # The plan's styles in which one module's part of the outputs is the next one's part of the inputs.
 _PAIRED = ("colwise", "rowwise")
+_NORMALISING = {"mean", "sum", "rms_norm", "layer_norm"}
 
 Side = Literal["outputs", "inputs"]
 
@@ -107,6 +108,5 @@ def _runs_on(
 
     pairs = zip(trial.calls, probe.calls, strict=True)
     has_heads = all(ours in (whole, held(whole)) for ours, whole in pairs)
-    norms = [name for name in probe.input_sizes if name in probe.needing_stand_ins]
-    is_summed = {name for name in norms if {"mean", "sum", "rms_norm"} & set(probe.steps[name])}
-    return has_heads and all(trial.input_sizes[n] == probe.input_sizes[n] for n in is_summed)
+    norms = [name for name in probe.input_sizes if _NORMALISING.intersection(probe.steps[name])]
+    return has_heads and all(trial.input_sizes[name] == probe.input_sizes[name] for name in norms)

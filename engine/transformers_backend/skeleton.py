@@ -13,6 +13,8 @@ from transformers.pytorch_utils import Conv1D
 from engine.transformers_backend.rope import pin_rope
 from wire.errors import StartupError
 
+# Any other implementation, which config.json may name too, could be code from the hub.
+EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 # Building patches torch for the whole process, and a worker's ranks may be threads.
 _BUILDING = threading.Lock()
 
@@ -71,11 +73,9 @@ def linear_shape(module: Any) -> tuple[int, int]:
 
 
 def _build_blank(hf: Any) -> Any:
-    # Any other implementation, which config.json may name too, could be code from the hub.
-    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
     try:
         with torch.device("meta"):
-            return model_class(hf)._from_config(copy.deepcopy(hf), dtype=torch.float32, **eager)
+            return model_class(hf)._from_config(copy.deepcopy(hf), dtype=torch.float32, **EAGER)
     except Exception as error:  # a model's constructor may raise anything
         raise StartupError(
             f"transformers cannot build it from its config ({cause(error)})"

@@ -31,7 +31,7 @@ class MatrixStandIn:
     float = type = contiguous = to
 
     def refusal(self, use: str) -> StartupError:
-        return StartupError(f"it uses {self.name} in {use}, which the kernels do not compute")
+        return StartupError(f"it uses a matrix in a way that the kernels lack ({self.name}, in {use})")
 
     def __getitem__(self, index: Any) -> Tensor:
         raise self.refusal("slices")

@@ -38,7 +38,7 @@ class ModelTensors:
     """Its methods take the name of a slot."""
 
     def __init__(self, skeleton: Skeleton, used: Collection[str], load: WeightLoader[Any]) -> None:
-        """The skeleton's slots must be blank."""
+        """The skeleton's slots must stay blank."""
         self._load, self._slots, self._config = load, skeleton.slots, skeleton.model.config
         self._model = skeleton.model
         self._names: dict[str, str] = {}  # in the checkpoint
