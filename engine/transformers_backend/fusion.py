@@ -1,5 +1,6 @@
 """Recognises the modules that are one of our kernels, by what they compute."""
 
+from collections import Counter
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +43,17 @@ def as_rms_norm(module: Any, size: int, device: torch.device) -> RmsNormForm | N
         if is_same(functional.rms_norm(x, (size,), weight, eps), theirs):
             return RmsNormForm(weight.detach(), eps)
     return None
+
+
+def stackable_runs(probe: Probe) -> list[tuple[str, ...]]:
+    """The runs of linear modules that are never called in another company."""
+    runs = dict.fromkeys(probe.linear_runs)
+    counts = Counter(name for run in runs for name in run)
+    return [
+        run
+        for run in runs
+        if len(run) > 1 and all(counts[name] == 1 and name in probe.linears for name in run)
+    ]
 
 
 def as_gated_mlp(name: str, skeleton: Skeleton, probe: Probe) -> GatedMlpForm | None:

@@ -22,13 +22,18 @@ def activation_dtype(
 
 
 def as_rows(x: Tensor, dtype: torch.dtype) -> Tensor:
-    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    rows = x.flatten(0, -2).contiguous()
     return rows if rows.dtype is dtype else rows.to(dtype)
 
 
 def shaped_as(rows: Tensor, x: Tensor) -> Tensor:
     """A model that widens a product's input expects a wide output."""
-    return (rows if rows.dtype is x.dtype else rows.to(x.dtype)).view(*x.shape[:-1], -1)
+    if rows.dtype is not x.dtype:
+        rows = rows.to(x.dtype)
+    if len(shape := x.shape) == 2:
+        return rows
+    # The usual case, in a third of the time.
+    return rows.unsqueeze(1) if len(shape) == 3 and shape[1] == 1 else rows.view(*shape[:-1], -1)
 
 
 class KernelLinear:
@@ -56,6 +61,24 @@ class KernelLinear:
         elif self._splits_inputs:
             out = self._sum(out)
         return shaped_as(out, x)
+
+
+class StackedLinears:
+    """One product for several linear modules that are called in turn on one input."""
+
+    def __init__(
+        self, kernels: Kernels[Any], matrix: Any, sizes: list[int], dtype: torch.dtype
+    ) -> None:
+        self._linear, self._matrix, self._sizes, self._dtype = kernels.linear, matrix, sizes, dtype
+        self._waiting: list[Tensor] = []
+
+    def forward_first(self, x: Tensor) -> Tensor:
+        out = shaped_as(self._linear(as_rows(x, self._dtype), self._matrix), x)
+        self._waiting = [*out.split_with_sizes(self._sizes, -1)]
+        return self.forward_next(x)
+
+    def forward_next(self, _: Tensor) -> Tensor:
+        return self._waiting.pop(0).contiguous()
 
 
 class PackedMatrix(MatrixStandIn):

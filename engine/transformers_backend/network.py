@@ -1,6 +1,6 @@
 """One rank's part of transformers' model, with its weights packed for the kernels."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -14,11 +14,12 @@ from engine.tp.collectives import ALONE
 from engine.transformers_backend.attention import PAGED, PagedStep, attending_with
 from engine.transformers_backend.exact_functions import with_stand_ins
 from engine.transformers_backend.experts import KernelExperts
-from engine.transformers_backend.fusion import GatedMlpForm, as_gated_mlp, as_rms_norm
+from engine.transformers_backend.fusion import GatedMlpForm, as_gated_mlp, as_rms_norm, stackable_runs
 from engine.transformers_backend.llama4 import adapt_llama4
 from engine.transformers_backend.matrices import (
     KernelLinear,
     PackedMatrix,
+    StackedLinears,
     activation_dtype,
     as_rows,
     shaped_as,
@@ -50,6 +51,7 @@ class TransformersNetwork:
         self._body, self._body_output = skeleton.modules[probe.body].forward, probe.body_output
         self._hidden: Tensor | None = None
         skeleton.replace_forward(probe.body, self._return_hidden)
+        skeleton.shorten_calls()
 
     def forward(self, batch: Batch, pools: Mapping[str, Tensor]) -> Tensor:
         step = PagedStep(self._calls, self._kernels, self._collectives, batch, pools)
@@ -93,18 +95,21 @@ class _Installer:
         fill_small_slots(skeleton, probe.used_slots, self._tensors, self._device)
         head = skeleton.name_of(skeleton.model.get_output_embeddings())
         self._fill_matrices(head)
-        replaced = {head}
+        unpacked = probe.linears - {head}
         for name in probe.steps:
             adapt_llama4(skeleton.modules[name])
             if name in probe.experts:
                 experts = KernelExperts(name, probe.experts[name], self._tensors, self._load)
                 skeleton.replace_forward(name, experts.forward)
             elif (mlp := as_gated_mlp(name, skeleton, probe)) and self._fuse_mlp(name, mlp):
-                replaced |= {mlp.gate, mlp.up}
-            elif name in probe.linears - replaced:
-                self._replace_linear(name)
+                unpacked -= {mlp.gate, mlp.up}
             elif not self._replace_norm(name) and name in probe.needing_stand_ins:
                 skeleton.replace_forward(name, with_stand_ins(skeleton.modules[name].forward))
+        for run in stackable_runs(probe):
+            if unpacked.issuperset(run) and self._stack_linears(run):
+                unpacked -= set(run)
+        for name in sorted(unpacked):
+            self._replace_linear(name)
         self._narrow_parameters()
 
     def _fill_matrices(self, head: str) -> None:
@@ -143,21 +148,31 @@ class _Installer:
         linear = KernelLinear(self._kernels, collectives, matrix, self._parts[name], self.dtype)
         self._skeleton.replace_forward(name, linear.forward)
 
+    def _read_stacked(self, names: Sequence[str]) -> tuple[Weight, Tensor | None] | None:
+        """None unless one product can serve them all."""
+        parts = [self._parts[name] for name in names]
+        if not all(part.is_local and part.inputs.held_size == part.inputs.size for part in parts):
+            return None
+        weights, biases = zip(*map(self._read, names), strict=True)
+        if len({bias is None for bias in biases}) > 1 or not can_stack(weights):
+            return None
+        return stack_rows(weights), None if biases[0] is None else torch.cat(biases)
+
+    def _stack_linears(self, names: Sequence[str]) -> bool:
+        if (stacked := self._read_stacked(names)) is None:
+            return False
+        sizes = [self._parts[name].outputs.held_size for name in names]
+        linears = StackedLinears(self._kernels, self._kernels.pack(*stacked), sizes, self.dtype)
+        for name in names:
+            forward = linears.forward_first if name == names[0] else linears.forward_next
+            self._skeleton.replace_forward(name, forward)
+        return True
+
     def _fuse_mlp(self, name: str, form: GatedMlpForm) -> bool:
-        if not (self._parts[form.gate].is_local and self._parts[form.up].is_local):
+        if (stacked := self._read_stacked([form.gate, form.up])) is None:
             return False
-        (gate, gate_bias), (up, up_bias) = self._read(form.gate), self._read(form.up)
-        biases = [bias for bias in (gate_bias, up_bias) if bias is not None]
-        if len(biases) == 1 or not can_stack([gate, up]):
-            return False
-        matrix = self._kernels.pack_gated(
-            stack_rows([gate, up]), torch.cat(biases) if biases else None
-        )
-        gated, down, dtype = (
-            self._kernels.gated_linear,
-            self._skeleton.modules[form.down],
-            self.dtype,
-        )
+        matrix, gated = self._kernels.pack_gated(*stacked), self._kernels.gated_linear
+        down, dtype = self._skeleton.modules[form.down], self.dtype
 
         def forward(x: Tensor) -> Tensor:
             return shaped_as(down.forward(gated(as_rows(x, dtype), matrix, form.activation)), x)

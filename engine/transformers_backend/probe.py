@@ -68,6 +68,9 @@ class Probe:
         # By module: the modules that it called, by attribute, and the functions, in order.
         self.steps: dict[str, list[str]] = {}
         self.input_sizes: dict[str, int] = {}  # 0 unless it always takes one tensor of one width
+        # Each run of linear modules that were called on one input, such as q_proj to v_proj.
+        self.linear_runs: list[tuple[str, ...]] = []
+        self._last_input: tuple[Tensor, int] | None = None
         self.needing_stand_ins: set[str] = set()
         self.inexact_functions: set[str] = set()
         # The outermost module that returns hidden states, and the class in which it does.
@@ -151,6 +154,10 @@ class Probe:
         if x.shape[-1] != inputs:
             raise StartupError(f"{name} takes {inputs} inputs, but gets {x.shape[-1]}")
         self.linears.add(name)
+        if self._is_watching:
+            last, self._last_input = self._last_input, (x, x._version)
+            is_same = last is not None and last[0] is x and last[1] == x._version
+            self.linear_runs.append((*(self.linear_runs.pop() if is_same else ()), name))
         self.used_slots |= {f"{name}.weight", f"{name}.bias"} & self._skeleton.slots.keys()
         return torch.zeros(*x.shape[:-1], outputs)
 

@@ -110,6 +110,13 @@ class Skeleton:
     def replace_forward(self, name: str, forward: Callable[..., Any]) -> None:
         self.modules[name].forward = forward
 
+    def shorten_calls(self) -> None:
+        """nn.Module's search for children and hooks takes a tenth of a small model's step."""
+        for module in self.modules.values():
+            vars(module).update(module._modules)
+            if not (module._forward_hooks or module._forward_pre_hooks):
+                module._call_impl = module.forward
+
     def name_of(self, module: object) -> str:
         return next(name for name, each in self.modules.items() if each is module)
 
