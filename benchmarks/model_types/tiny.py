@@ -53,8 +53,17 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "longcat_flash": {"head_dim": 8, "num_layers": 2, "zero_expert_num": 2},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 10000.0, "clip_qkv": 8.0}},
     "emu3": {"vocabulary_map": {"<image>": 3, "<|extra_200|>": 4}},
+    "emu3_vqgan": {"base_channels": 32, "codebook_size": 8, "hidden_size": 32},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4}}
+    },
     # It divides its scores by the range, and with a small one float32 cannot tell its answer.
-    "dory": {"initializer_range": 1.0, "n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "dory": {
+        "initializer_range": 1.0,
+        "n_input_layers": 1,
+        "n_recurrent_layers": 2,
+        "n_output_layers": 1,
+    },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     # As they are published, and unlike their defaults.
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},

@@ -1,6 +1,6 @@
 """Reads one rank's part of a layer's experts, one at a time, in each form that checkpoints have."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -19,9 +19,13 @@ def read_experts(
 ) -> Iterator[Expert]:
     is_stacked = any(f"{name}.down_proj{suffix}" in load.checkpoint for suffix in ("", "_packed"))
     read = _interleaved if config.clamped else _stacked if is_stacked else _separate
+    experts = (read(load, name, config, hidden_size, index) for index in range(config.experts))
+    return checked_alike(experts, name)
+
+
+def checked_alike(experts: Iterable[Expert], name: str) -> Iterator[Expert]:
     forms = set()
-    for index in range(config.experts):
-        expert = read(load, name, config, hidden_size, index)
+    for index, expert in enumerate(experts):
         forms.add((_form(expert.gate_up), _form(expert.down)))
         if len(forms) > 1:
             raise StartupError(

@@ -1,4 +1,4 @@
-"""Which of torch's functions round a token alike in every batch, and stand-ins for some that do not.
+"""Which of torch's functions round a token alike in every batch, and exact versions of others.
 
 On a CPU some compute a tensor's last elements without vectors, and so round them differently. On a
 GPU the order of a sum follows the tensor's shape.
@@ -53,17 +53,20 @@ def is_exact(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) ->
     return name in _EXACT and "alpha" not in kwargs
 
 
-def stand_in_for(function: Callable[..., Any], args: Any) -> Callable[..., Any] | None:
+def exact_version(function: Callable[..., Any], args: Any) -> Callable[..., Any] | None:
     name = function.__name__
     if name in ("mul", "__mul__"):
         return _complex_product if _has_complex(args) else None
     if name == "matmul":
-        is_small = all(isinstance(x, Tensor) and x.ndim > 1 for x in args) and args[0].shape[-1] <= _MOST_TERMS
+        is_small = (
+            all(isinstance(x, Tensor) and x.ndim > 1 for x in args)
+            and args[0].shape[-1] <= _MOST_TERMS
+        )
         return _small_product if is_small else None
-    return _STAND_INS.get(name)
+    return _EXACT_VERSIONS.get(name)
 
 
-def with_stand_ins(forward: Callable[..., Any]) -> Callable[..., Any]:
+def with_exact_versions(forward: Callable[..., Any]) -> Callable[..., Any]:
     """It costs microseconds for each call into torch, so only the modules that need it get it."""
 
     @wraps(forward)
@@ -78,7 +81,7 @@ class _ExactFunctions(TorchFunctionMode):
     def __torch_function__(
         self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        return (stand_in_for(function, args) or function)(*args, **kwargs or {})
+        return (exact_version(function, args) or function)(*args, **kwargs or {})
 
 
 def _has_complex(args: Any) -> bool:
@@ -159,7 +162,7 @@ def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, **_: bool) -> 
     return torch.return_types.topk(best)
 
 
-_STAND_INS: dict[str, Callable[..., Any]] = {
+_EXACT_VERSIONS: dict[str, Callable[..., Any]] = {
     "sigmoid": _sigmoid,
     "silu": _silu,
     "gelu": _gelu,

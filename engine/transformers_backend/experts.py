@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from engine.kernels.experts import ClampedGlu, Expert, ExpertActivation
 from engine.kernels.weight import Weight, select_rows
+from engine.models.expert_weights import checked_alike
 from engine.models.weights import WeightLoader
 from engine.transformers_backend.llama4 import is_llama4_experts
 from wire.errors import StartupError
@@ -122,7 +123,8 @@ class KernelExperts:
                 down_bias=down_bias if load.shard.rank == 0 else None,
             )
 
-        self._bank = self._kernels.pack(map(read, range(form.count)), form.count, form.activation)
+        experts = checked_alike(map(read, range(form.count)), name)
+        self._bank = self._kernels.pack(experts, form.count, form.activation)
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         chosen, shares = chosen.long().contiguous(), shares.float().contiguous()

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from engine.kernels.interface import Activation
 from engine.transformers_backend.experts import GATES, SAMPLES, is_same
-from engine.transformers_backend.probe import Probe
+from engine.transformers_backend.findings import Findings
 from engine.transformers_backend.skeleton import Skeleton, is_norm
 
 _EPS_ATTRIBUTES = ("variance_epsilon", "eps", "epsilon")
@@ -45,26 +45,26 @@ def as_rms_norm(module: Any, size: int, device: torch.device) -> RmsNormForm | N
     return None
 
 
-def stackable_runs(probe: Probe) -> list[tuple[str, ...]]:
+def stackable_runs(found: Findings) -> list[tuple[str, ...]]:
     """The runs of linear modules that are never called in another company."""
-    runs = dict.fromkeys(probe.linear_runs)
+    runs = dict.fromkeys(found.linear_runs)
     counts = Counter(name for run in runs for name in run)
     return [
         run
         for run in runs
-        if len(run) > 1 and all(counts[name] == 1 and name in probe.linears for name in run)
+        if len(run) > 1 and all(counts[name] == 1 and name in found.linears for name in run)
     ]
 
 
-def as_gated_mlp(name: str, skeleton: Skeleton, probe: Probe) -> GatedMlpForm | None:
+def as_gated_mlp(name: str, skeleton: Skeleton, found: Findings) -> GatedMlpForm | None:
     """down(activation(gate(x)) * up(x)), and nothing else."""
-    match probe.steps[name]:
-        case [".gate_proj", act_fn, ".up_proj", "mul", ".down_proj"] if probe.input_sizes.get(name):
+    match found.steps[name]:
+        case [".gate_proj", act_fn, ".up_proj", "mul", ".down_proj"] if found.input_sizes.get(name):
             gate, up, down = (f"{name}.{each}_proj" for each in ("gate", "up", "down"))
             act = skeleton.modules.get(name + act_fn)
         case _:
             return None
-    if act is None or act.state_dict() or not {gate, up, down} <= probe.linears:
+    if act is None or act.state_dict() or not {gate, up, down} <= found.linears:
         return None
     theirs = act.forward(SAMPLES.clone())
     for activation, function in GATES.items():

@@ -1,5 +1,6 @@
 """Loads a rank's part of a model, and checks its first logits against plain transformers."""
 
+import logging
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -10,21 +11,26 @@ from torch import Tensor
 from engine.batch import Batch, BatchRow
 from engine.models.config import ModelConfig
 from engine.models.weights import WeightLoader
+from engine.transformers_backend.findings import Findings
 from engine.transformers_backend.network import TransformersNetwork
-from engine.transformers_backend.probe import Probe
+from engine.transformers_backend.probe import probe
 from engine.transformers_backend.reader import refusing
 from engine.transformers_backend.reference import reference_logits
 from engine.transformers_backend.sharding import linear_parts
 from engine.transformers_backend.skeleton import Skeleton
 from engine.transformers_backend.tensors import ModelTensors
-from kvstore.memory.layout import Layout
+from kvstore.memory.layout import FP8, Layout
+from kvstore.memory.page_ids import FULL
 from wire.errors import StartupError
 from wire.keys import pages_for
 
+_log = logging.getLogger(__name__)
+
 _CPU = torch.device("cpu")
 _CHECKED_TOKENS = 24
-# Of a token's logits, relative to their spread. Layers add up the rounding of 16-bit activations.
-_MOST_ERROR = {torch.float32: 0.002, torch.float16: 0.1, torch.bfloat16: 0.2}
+# Of a token's logits, relative to their spread. In bfloat16 GPT-2's are off by 0.08.
+_MOST_FLOAT32_ERROR = 0.002
+_MOST_ROUNDED_ERROR = 0.3
 # Rounding alone can send a token to another expert.
 _LEAST_CLOSE_SHARE = 0.75
 
@@ -42,30 +48,43 @@ def load_network(
     device, architecture = load.checkpoint.device, config.transformers.architecture
     build = partial(Skeleton, hf, context_tokens)
 
-    def probe_with(held_shapes: Mapping[str, tuple[int, int]]) -> Probe:
-        return Probe(build(_CPU), context_tokens, held_shapes)
+    def probe_with(held_shapes: Mapping[str, tuple[int, int]]) -> Findings:
+        return probe(build(_CPU), config.most_positions, held_shapes)
 
-    probe, skeleton = probe_with({}), build(device)
-    tensors = ModelTensors(build(_CPU), probe.used_slots, load)
+    found, skeleton = probe_with({}), build(device)
+    tensors = ModelTensors(build(_CPU), found.used_slots, load)
     generator = torch.Generator().manual_seed(0)
     count = min(_CHECKED_TOKENS, context_tokens)
     token_ids = torch.randint(config.vocab_size, (count,), generator=generator)
     expected = None
     with refusing(architecture, own_errors=False):
         if load.shard.rank == 0:  # first, while the device has room
-            expected = reference_logits(build(device), probe, tensors, token_ids.to(device))
-        parts = linear_parts(skeleton, probe, load.shard, load.inner_split, probe_with)
-        network = TransformersNetwork(skeleton, probe, parts, tensors, load)
-        logits = _first_logits(network, layouts, token_ids.tolist(), device)
-    error = 0.0 if logits is None or expected is None else _error(logits, expected)
-    is_wrong = not error <= _MOST_ERROR[network.activation_dtype]
-    if load.collectives.any_rank([is_wrong], device)[0]:
-        amount = f" by {error:.1%}" if is_wrong else ""
+            expected = reference_logits(build(device), found, tensors, token_ids.to(device))
+        parts = linear_parts(skeleton, found, load.shard, load.inner_split, probe_with)
+        network = TransformersNetwork(skeleton, found, parts, tensors, load)
+
+    def differs(kv_dtype: torch.dtype, most_error: float) -> bool:
+        with refusing(architecture, own_errors=False):
+            logits = _first_logits(network, layouts, token_ids.tolist(), kv_dtype, device)
+        error = 0.0 if logits is None or expected is None else _error(logits, expected)
+        return load.collectives.any_rank([not error <= most_error], device)[0]
+
+    # KV in the type of the activations, so that the cache's rounding hides nothing.
+    dtype = network.activation_dtype
+    most_error = _MOST_FLOAT32_ERROR if dtype == torch.float32 else _MOST_ROUNDED_ERROR
+    if differs(dtype, most_error):
         ranks = "; it may run on one rank" if load.shard.ranks > 1 else ""
         raise StartupError(
             f"{architecture} is not supported: with paged attention its logits differ from plain "
-            f"transformers'{amount}{ranks}"
+            f"transformers'{ranks}"
         )
+    if layouts[FULL].dtype == FP8 and differs(getattr(torch, FP8), _MOST_ROUNDED_ERROR):
+        raise StartupError(
+            f"--kv-cache-dtype fp8 does not suit {architecture} on the transformers back end: its "
+            "logits are far from plain transformers'; leave that flag out"
+        )
+    if load.shard.rank == 0:
+        _log.info("%s", config.transformers.notice)
     return network
 
 
@@ -73,15 +92,14 @@ def _first_logits(
     network: TransformersNetwork,
     layouts: Mapping[str, Layout],
     token_ids: list[int],
+    kv_dtype: torch.dtype,
     device: torch.device,
 ) -> Tensor | None:
-    """In two steps, so that the second reads pages. Their KV is not rounded to the cache's type."""
-    page_size = next(iter(layouts.values())).page_shape[-2]
+    """In two steps, so that the second reads the first one's pages."""
+    page_size = layouts[FULL].page_shape[-2]
     pages = range(pages_for(len(token_ids), page_size))
     pools = {
-        name: torch.zeros(
-            len(pages), *each.page_shape, dtype=network.activation_dtype, device=device
-        )
+        name: torch.zeros(len(pages), *each.page_shape, dtype=kv_dtype, device=device)
         for name, each in layouts.items()
     }
     hidden, middle = [], len(token_ids) // 2

@@ -12,9 +12,15 @@ from engine.models.parallel import Split, TokenTable
 from engine.models.weights import WeightLoader
 from engine.tp.collectives import ALONE
 from engine.transformers_backend.attention import PAGED, PagedStep, attending_with
-from engine.transformers_backend.exact_functions import with_stand_ins
+from engine.transformers_backend.exact_functions import with_exact_versions
 from engine.transformers_backend.experts import KernelExperts
-from engine.transformers_backend.fusion import GatedMlpForm, as_gated_mlp, as_rms_norm, stackable_runs
+from engine.transformers_backend.findings import Findings
+from engine.transformers_backend.fusion import (
+    GatedMlpForm,
+    as_gated_mlp,
+    as_rms_norm,
+    stackable_runs,
+)
 from engine.transformers_backend.llama4 import adapt_llama4
 from engine.transformers_backend.matrices import (
     KernelLinear,
@@ -24,7 +30,6 @@ from engine.transformers_backend.matrices import (
     as_rows,
     shaped_as,
 )
-from engine.transformers_backend.probe import Probe
 from engine.transformers_backend.reference import fill_small_slots
 from engine.transformers_backend.sharding import LinearPart
 from engine.transformers_backend.skeleton import Skeleton
@@ -36,21 +41,21 @@ class TransformersNetwork:
     def __init__(
         self,
         skeleton: Skeleton,
-        probe: Probe,
+        found: Findings,
         parts: Mapping[str, LinearPart],
         tensors: ModelTensors,
         load: WeightLoader[Any],
     ) -> None:
-        installer = _Installer(skeleton, probe, parts, tensors, load)
+        installer = _Installer(skeleton, found, parts, tensors, load)
         installer.install()
         self.activation_dtype = installer.dtype
-        self._model, self._calls = skeleton.model, probe.calls
+        self._model, self._calls = skeleton.model, found.calls
         self._kernels, self._collectives = load.kernels, load.collectives
         # The code around the body makes logits of its result. So for `logits` the whole model
         # runs, with a body that returns the hidden states that it is handed.
-        self._body, self._body_output = skeleton.modules[probe.body].forward, probe.body_output
+        self._body, self._body_output = skeleton.modules[found.body].forward, found.body_output
         self._hidden: Tensor | None = None
-        skeleton.replace_forward(probe.body, self._return_hidden)
+        skeleton.replace_forward(found.body, self._return_hidden)
         skeleton.shorten_calls()
 
     def forward(self, batch: Batch, pools: Mapping[str, Tensor]) -> Tensor:
@@ -78,34 +83,34 @@ class _Installer:
     def __init__(
         self,
         skeleton: Skeleton,
-        probe: Probe,
+        found: Findings,
         parts: Mapping[str, LinearPart],
         tensors: ModelTensors,
         load: WeightLoader[Any],
     ) -> None:
-        self._skeleton, self._probe, self._parts = skeleton, probe, parts
+        self._skeleton, self._found, self._parts = skeleton, found, parts
         self._tensors, self._load, self._kernels = tensors, load, load.kernels
         self._device = load.checkpoint.device
         self.dtype = activation_dtype(load.kernels, load.dtype, self._device)
         self._tables: dict[tuple[str, bool], TokenTable[Any]] = {}
 
     def install(self) -> None:
-        skeleton, probe = self._skeleton, self._probe
+        skeleton, found = self._skeleton, self._found
         skeleton.use_attention(PAGED)
-        fill_small_slots(skeleton, probe.used_slots, self._tensors, self._device)
+        fill_small_slots(skeleton, found.used_slots, self._tensors, self._device)
         head = skeleton.name_of(skeleton.model.get_output_embeddings())
         self._fill_matrices(head)
-        unpacked = probe.linears - {head}
-        for name in probe.steps:
+        unpacked = found.linears - {head}
+        for name in found.steps:
             adapt_llama4(skeleton.modules[name])
-            if name in probe.experts:
-                experts = KernelExperts(name, probe.experts[name], self._tensors, self._load)
+            if name in found.experts:
+                experts = KernelExperts(name, found.experts[name], self._tensors, self._load)
                 skeleton.replace_forward(name, experts.forward)
-            elif (mlp := as_gated_mlp(name, skeleton, probe)) and self._fuse_mlp(name, mlp):
+            elif (mlp := as_gated_mlp(name, skeleton, found)) and self._fuse_mlp(name, mlp):
                 unpacked -= {mlp.gate, mlp.up}
-            elif not self._replace_norm(name) and name in probe.needing_stand_ins:
-                skeleton.replace_forward(name, with_stand_ins(skeleton.modules[name].forward))
-        for run in stackable_runs(probe):
+            elif not self._replace_norm(name) and name in found.needing_exact_versions:
+                skeleton.replace_forward(name, with_exact_versions(skeleton.modules[name].forward))
+        for run in stackable_runs(found):
             if unpacked.issuperset(run) and self._stack_linears(run):
                 unpacked -= set(run)
         for name in sorted(unpacked):
@@ -113,13 +118,13 @@ class _Installer:
         self._narrow_parameters()
 
     def _fill_matrices(self, head: str) -> None:
-        skeleton, probe = self._skeleton, self._probe
+        skeleton, found = self._skeleton, self._found
         embedding = skeleton.name_of(skeleton.model.get_input_embeddings())
-        packed_with_module = (probe.linears - {head}) | probe.experts.keys()
+        packed_with_module = (found.linears - {head}) | found.experts.keys()
         for name, slot in skeleton.slots.items():
             if slot.is_matrix:
                 matrix = MatrixStandIn(name, slot.blank.shape, self.dtype, self._device)
-                if name in probe.used_slots and slot.module_name not in packed_with_module:
+                if name in found.used_slots and slot.module_name not in packed_with_module:
                     table = self._table(name, is_split=slot.module_name in (head, embedding))
                     matrix = PackedMatrix(matrix, table)
                 slot.fill(matrix)
@@ -130,7 +135,7 @@ class _Installer:
             collectives = self._load.collectives if is_split else ALONE
             rows = Split.evenly(self._skeleton.slots[name].blank.shape[0], collectives.shard)
             weight = self._tensors.matrix(name, rows.held)
-            is_embedding = name in self._probe.tables
+            is_embedding = name in self._found.tables
             matrix = self._kernels.pack(self._load.floats(weight) if is_embedding else weight, None)
             self._tables[key] = TokenTable(self._kernels, collectives, matrix, rows)
         return self._tables[key]
@@ -181,7 +186,7 @@ class _Installer:
         return True
 
     def _replace_norm(self, name: str) -> bool:
-        module, size = self._skeleton.modules[name], self._probe.input_sizes.get(name)
+        module, size = self._skeleton.modules[name], self._found.input_sizes.get(name)
         if not size or (form := as_rms_norm(module, size, self._device)) is None:
             return False
         rms_norm, (weight, eps), dtype = self._kernels.rms_norm, form, self.dtype

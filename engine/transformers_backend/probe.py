@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from functools import partial
 from typing import Any
 
@@ -18,29 +18,20 @@ from engine.transformers_backend.attention import (
     attend_as_set,
     attending_with,
 )
-from engine.transformers_backend.exact_functions import is_exact, name_of, stand_in_for
-from engine.transformers_backend.experts import ExpertsForm, form_of, is_experts
+from engine.transformers_backend.exact_functions import exact_version, is_exact, name_of
+from engine.transformers_backend.experts import form_of, is_experts
+from engine.transformers_backend.findings import Findings
 from engine.transformers_backend.llama4 import adapt_llama4
 from engine.transformers_backend.masks import Reach, reach_of
-from engine.transformers_backend.rope import is_rotary
 from engine.transformers_backend.skeleton import Skeleton, Slot, is_plain_linear, linear_shape
 from engine.transformers_backend.stand_ins import MatrixStandIn
+from engine.transformers_backend.token_mixing import PROBED_TOKENS, is_by_token, refuse_mixing
 from wire.errors import StartupError
 
 _CPU = torch.device("cpu")
-# A prime that is no model's size, so that a tensor's shape tells whether it has a row a token.
-_TOKENS = 53
+# Longer than the stretch on which a mask without a window is tried.
+_SEQUENCE_TOKENS = 70
 _MASKED = "kvrelay_masked"
-_READING_VALUES = (
-    "__bool__",
-    "item",
-    "tolist",
-    "nonzero",
-    "__contains__",
-    "unique",
-    "masked_select",
-)
-_TAKING_ONLY_A_TYPE = ("new_", "type_as", "to")
 # Arguments of the attention interface that we compute, or that only repeat what the mask says.
 _KNOWN_ARGUMENTS = {"scaling", "softcap", "s_aux", "dropout", "sliding_window", "is_causal"}
 
@@ -49,42 +40,27 @@ AttentionInterface.register(_MASKED, attend_as_set)
 AttentionMaskInterface.register(_MASKED, lambda **options: _make_mask.get()(**options))
 
 
-class Probe:
-    """Modules and slots go by name. It spoils its skeleton."""
+def probe(
+    skeleton: Skeleton, context_tokens: int, held_shapes: Mapping[str, tuple[int, int]]
+) -> Findings:
+    """Spoils the skeleton. `held_shapes` are those of the linear modules, if a rank holds parts."""
+    # In a context of its own, so that nothing holds on to it afterwards.
+    return copy_context().run(_Probe(skeleton, context_tokens, held_shapes).run)
 
+
+class _Probe:
     def __init__(
-        self,
-        skeleton: Skeleton,
-        context_tokens: int,
-        held_shapes: Mapping[str, tuple[int, int]] | None = None,
+        self, skeleton: Skeleton, context_tokens: int, held_shapes: Mapping[str, tuple[int, int]]
     ) -> None:
-        """`held_shapes` has the outputs and inputs of the linear modules that a rank holds part of."""
-        self.calls: list[AttentionCall] = []
-        self.used_slots: set[str] = set()
-        self.linears: set[str] = set()  # the plain ones, whose weights nothing else uses
-        self.tables: set[str] = set()  # the slots that are used as embeddings
-        self.experts: dict[str, ExpertsForm] = {}
-        self.experts_per_token = 0
-        # By module: the modules that it called, by attribute, and the functions, in order.
-        self.steps: dict[str, list[str]] = {}
-        self.input_sizes: dict[str, int] = {}  # 0 unless it always takes one tensor of one width
-        # Each run of linear modules that were called on one input, such as q_proj to v_proj.
-        self.linear_runs: list[tuple[str, ...]] = []
-        self._last_input: tuple[Tensor, int] | None = None
-        self.needing_stand_ins: set[str] = set()
-        self.inexact_functions: set[str] = set()
-        # The outermost module that returns hidden states, and the class in which it does.
-        self.body, self.body_output, self.hidden_size = "", dict, 0
-
+        self._found = Findings()
         self._skeleton, self._context_tokens = skeleton, context_tokens
         self._slots_by_id: dict[int, str] = {}
         self._used_directly: set[str] = set()
         self._masks: list[tuple[Tensor, Callable[[], Reach]]] = []
         self._stack: list[str] = []
+        self._last_input: tuple[Tensor, int] | None = None  # of a linear module, and its version
         self._is_watching = False
-        self._prepare(held_shapes or {})
-        self.vocab_size = self._run()
-        self.linears -= self._used_directly
+        self._prepare(held_shapes)
 
     def _prepare(self, held_shapes: Mapping[str, tuple[int, int]]) -> None:
         skeleton = self._skeleton
@@ -105,28 +81,30 @@ class Probe:
             module.register_forward_hook(partial(self._leave, name))
 
     @torch.no_grad()
-    def _run(self) -> int:
+    def run(self) -> Findings:
         """Once on a sequence, for its masks, and once as it is served."""
-        model, ids = self._skeleton.model, torch.arange(min(_TOKENS, self._context_tokens))[None]
+        model = self._skeleton.model
+        positions = torch.arange(min(_SEQUENCE_TOKENS, self._context_tokens))[None]
         self._skeleton.use_attention(_MASKED)
         _make_mask.set(self._mask)
         with attending_with(self._attend), _Watcher(self._refuse_recurrence):
-            model(input_ids=ids, position_ids=ids, use_cache=False)
-        _make_mask.set(torch.empty)  # lets go of this probe
-        if not self.calls:
+            model(input_ids=torch.zeros_like(positions), position_ids=positions, use_cache=False)
+        if not (calls := self._found.calls):
             raise StartupError("its layers do not use transformers' attention interface")
 
-        calls, self.calls, self.input_sizes, self._is_watching = self.calls, [], {}, True
+        self._found = found = Findings()
+        self._is_watching = True
         self._skeleton.use_attention(PAGED)
-        ids = torch.zeros(_TOKENS, 1, dtype=torch.int64)
+        ids = torch.zeros(PROBED_TOKENS, 1, dtype=torch.int64)
         with attending_with(self._attend), _Watcher(self._watch):
             logits = model(input_ids=ids, position_ids=ids, use_cache=False).logits
-        if self.calls != [call._replace(reach=Reach()) for call in calls]:
+        if found.calls != [call._replace(reach=Reach()) for call in calls]:
             raise StartupError("it attends in one way to a prompt, and in another to one token")
-        if not self.hidden_size or logits.shape[:-1] != ids.shape:
+        if not found.body or logits.shape[:-1] != ids.shape:
             raise StartupError("it does not compute one hidden state and one prediction a token")
-        self.calls = calls
-        return int(logits.shape[-1])
+        found.calls, found.vocab_size = calls, logits.shape[-1]
+        found.linears -= self._used_directly
+        return found
 
     @contextmanager
     def _unwatched(self) -> Iterator[None]:
@@ -136,43 +114,46 @@ class Probe:
 
     def _enter(self, name: str, _: object, args: Any, kwargs: Any) -> None:
         if self._stack:
-            self.steps[self._stack[-1]].append(name.removeprefix(self._stack[-1]))
+            self._found.steps[self._stack[-1]].append(name.removeprefix(self._stack[-1]))
         self._stack.append(name)
-        self.steps[name] = []
+        self._found.steps[name] = []
         takes_one = len(args) == 1 and not kwargs and isinstance(args[0], Tensor) and args[0].ndim
         size = args[0].shape[-1] if takes_one else 0
-        if self.input_sizes.setdefault(name, size) != size:
-            self.input_sizes[name] = 0
+        if self._found.input_sizes.setdefault(name, size) != size:
+            self._found.input_sizes[name] = 0
 
     def _leave(self, name: str, module: object, _: object, output: Any) -> None:
         self._stack.pop()
         hidden = getattr(output, "last_hidden_state", None)
         if name and isinstance(module, PreTrainedModel) and hidden is not None and hidden.ndim == 3:
-            self.body, self.body_output, self.hidden_size = name, type(output), hidden.shape[-1]
+            self._found.body, self._found.body_output = name, type(output)
+            self._found.hidden_size = hidden.shape[-1]
 
     def _linear(self, name: str, outputs: int, inputs: int, x: Tensor) -> Tensor:
         if x.shape[-1] != inputs:
             raise StartupError(f"{name} takes {inputs} inputs, but gets {x.shape[-1]}")
-        self.linears.add(name)
+        self._found.linears.add(name)
         if self._is_watching:
             last, self._last_input = self._last_input, (x, x._version)
             is_same = last is not None and last[0] is x and last[1] == x._version
-            self.linear_runs.append((*(self.linear_runs.pop() if is_same else ()), name))
-        self.used_slots |= {f"{name}.weight", f"{name}.bias"} & self._skeleton.slots.keys()
+            self._found.linear_runs.append(
+                (*(self._found.linear_runs.pop() if is_same else ()), name)
+            )
+        self._found.used_slots |= {f"{name}.weight", f"{name}.bias"} & self._skeleton.slots.keys()
         return torch.zeros(*x.shape[:-1], outputs)
 
     def _use_matrix(self, slot: Slot, is_table: bool) -> None:
-        self.used_slots.add(slot.name)
+        self._found.used_slots.add(slot.name)
         self._used_directly.add(slot.module_name)
         if is_table:
-            self.tables.add(slot.name)
+            self._found.tables.add(slot.name)
 
     def _mix(self, name: str, x: Tensor, chosen: Tensor, _: Tensor) -> Tensor:
-        if name not in self.experts:
+        if name not in self._found.experts:
             with self._unwatched():
-                self.experts[name] = form_of(name, self._skeleton.modules[name])
-            self.used_slots |= {f"{name}.{slot}" for slot in self.experts[name].slots}
-        self.experts_per_token = chosen.shape[1]
+                self._found.experts[name] = form_of(name, self._skeleton.modules[name])
+            self._found.used_slots |= {f"{name}.{slot}" for slot in self._found.experts[name].slots}
+        self._found.experts_per_token = chosen.shape[1]
         return torch.zeros_like(x)
 
     def _mask(
@@ -204,10 +185,10 @@ class Probe:
         if heads % keys.shape[1] or keys.shape[1] != values.shape[1]:
             raise StartupError(f"its {heads} query heads cannot share {keys.shape[1]} KV heads")
         if (sinks := options.get("s_aux")) is not None and id(sinks) in self._slots_by_id:
-            self.used_slots.add(self._slots_by_id[id(sinks)])
+            self._found.used_slots.add(self._slots_by_id[id(sinks)])
         reach = self._reach(attention_mask)
         dims = key_dim, values.shape[3]
-        self.calls.append(AttentionCall(self._stack[-1], heads, keys.shape[1], *dims, reach))
+        self._found.calls.append(AttentionCall(self._stack[-1], heads, keys.shape[1], *dims, reach))
         return torch.zeros(rows, tokens, heads, values.shape[3]), None
 
     def _reach(self, mask: Tensor | None) -> Reach:
@@ -233,40 +214,23 @@ class Probe:
             return result
         name, module = name_of(function), self._stack[-1]
         given, made = (_tensors(each) for each in ((args, kwargs), result))
-        self.used_slots |= {self._slots_by_id[id(x)] for x in given if id(x) in self._slots_by_id}
+        self._found.used_slots |= {
+            self._slots_by_id[id(x)] for x in given if id(x) in self._slots_by_id
+        }
         if made:
-            self.steps[module].append(name)
-        if name == "arange" and result.numel() == 1:
-            raise StartupError(
-                f"it counts positions itself, and ignores position_ids (in {module})"
-            )
-        if not any(map(_is_by_token, given)):
+            self._found.steps[module].append(name)
+        refuse_mixing(function, args, given, made, module)
+        if not any(map(is_by_token, given)):
             return result
-        # `pin_rope` has seen to a RoPE that reads the longest position.
-        if not is_rotary(self._skeleton.modules[module]):
-            if function.__name__ in _READING_VALUES or (
-                name == "where" and len(given) == len(args) == 1
-            ):
-                raise StartupError(f"what it does depends on its batch ({name} in {module})")
-            if (
-                made
-                and not any(map(_is_by_token, made))
-                and not name.startswith(_TAKING_ONLY_A_TYPE)
-            ):
-                raise StartupError(f"it combines tokens outside attention ({name} in {module})")
-        if stand_in_for(function, args):
-            self.needing_stand_ins.add(module)
+        if exact_version(function, args):
+            self._found.needing_exact_versions.add(module)
         elif made and not _has_matrix(args) and not is_exact(function, args, kwargs):
-            self.inexact_functions.add(name)
+            self._found.inexact_functions.add(name)
         return result
 
 
 def _tensors(nested: Any) -> list[Tensor]:
     return [each for each in tree_leaves(nested) if isinstance(each, Tensor)]
-
-
-def _is_by_token(x: Tensor) -> bool:
-    return any(size and size % _TOKENS == 0 for size in x.shape)
 
 
 def _has_matrix(args: Any) -> bool:

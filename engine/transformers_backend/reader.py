@@ -14,7 +14,8 @@ from engine.models.architecture import ArchitectureOptions
 from engine.models.config import ModelConfig
 from engine.models.experts_config import ExpertsConfig
 from engine.transformers_backend.attention import AttentionCall
-from engine.transformers_backend.probe import Probe
+from engine.transformers_backend.findings import Findings
+from engine.transformers_backend.probe import probe
 from engine.transformers_backend.rope import context_of
 from engine.transformers_backend.sharding import planned_splits
 from engine.transformers_backend.skeleton import Skeleton, cause, linear_shape, model_class
@@ -56,21 +57,21 @@ def transformers_config(
         _refuse_by_config(hf)
         context_tokens, long_tokens = context_of(hf.get_text_config())
         skeleton = Skeleton(hf, long_tokens or context_tokens, torch.device("cpu"))
-        probe = Probe(skeleton, long_tokens or context_tokens)
-        shapes = {name: _one_shape(probe.calls, name) for name in (FULL, WINDOW)}
-        arch = _options(probe, shapes[WINDOW])
-        layer_matrices, tables, is_tied = _sizes(skeleton, probe)
+        found = probe(skeleton, long_tokens or context_tokens, {})
+        shapes = {name: _one_shape(found.calls, name) for name in (FULL, WINDOW)}
+        arch = _options(found, shapes[WINDOW])
+        layer_matrices, tables, is_tied = _sizes(skeleton, found)
     content = json.dumps(json.loads(source), sort_keys=True).encode()
     identity = f"transformers {transformers.__version__} {hashlib.sha256(content).hexdigest()}"
-    inexact = tuple(sorted(probe.inexact_functions))
+    inexact = tuple(sorted(found.inexact_functions))
     kv_heads, head_dim = shapes[FULL] or shapes[WINDOW] or (0, 0)
-    shapes_of_linears = [linear_shape(skeleton.modules[name]) for name in probe.linears]
+    shapes_of_linears = [linear_shape(skeleton.modules[name]) for name in found.linears]
     return ModelConfig(
-        vocab_size=probe.vocab_size,
-        hidden_size=probe.hidden_size,
-        intermediate_size=max(inputs for _, inputs in shapes_of_linears),
-        layers=len(probe.calls),
-        heads=math.gcd(*(call.heads for call in probe.calls)),
+        vocab_size=found.vocab_size,
+        hidden_size=found.hidden_size,
+        intermediate_size=max((inputs for _, inputs in shapes_of_linears), default=0),
+        layers=len(found.calls),
+        heads=math.gcd(*(call.heads for call in found.calls)),
         kv_heads=kv_heads,
         head_dim=head_dim,
         norm_eps=0.0,
@@ -107,15 +108,15 @@ def _one_shape(calls: Sequence[AttentionCall], component: str) -> tuple[int, int
     return next(iter(shapes), None)
 
 
-def _options(probe: Probe, window_heads: tuple[int, int] | None) -> ArchitectureOptions:
+def _options(found: Findings, window_heads: tuple[int, int] | None) -> ArchitectureOptions:
     """Those that the cache and the estimates of memory read. A layer is a call of attention."""
-    windows = {at: call.reach.window_tokens for at, call in enumerate(probe.calls)}
+    windows = {at: call.reach.window_tokens for at, call in enumerate(found.calls)}
     window_layers = tuple(at for at, tokens in windows.items() if tokens)
     experts = None
-    if form := next(iter(probe.experts.values()), None):
+    if form := next(iter(found.experts.values()), None):
         experts = ExpertsConfig(
             form.count,
-            probe.experts_per_token,
+            found.experts_per_token,
             form.inner_size,
             normalised=False,
             activation="relu2" if form.activation == "relu2" else "silu",
@@ -127,35 +128,35 @@ def _options(probe: Probe, window_heads: tuple[int, int] | None) -> Architecture
         window_layers=window_layers,
         window_heads=window_heads,
         experts=experts,
-        expert_layers=tuple(range(len(probe.experts))),
+        expert_layers=tuple(range(len(found.experts))),
     )
 
 
 def _sizes(
-    skeleton: Skeleton, probe: Probe
+    skeleton: Skeleton, found: Findings
 ) -> tuple[tuple[MatrixSize, ...], tuple[MatrixSize, ...], bool]:
     """Of the layers' matrices, and of the embeddings; and whether one of those is the head."""
-    model, splits = skeleton.model, planned_splits(skeleton, probe)
+    model, splits = skeleton.model, planned_splits(skeleton, found)
     embedding, head_name = map(
         skeleton.name_of, (model.get_input_embeddings(), model.get_output_embeddings())
     )
     layers, tables = [], {}
     for name, slot in skeleton.slots.items():
-        if not slot.is_matrix or name not in probe.used_slots:
+        if not slot.is_matrix or name not in found.used_slots:
             continue
         module, parts = slot.module_name, 1
-        if module in probe.experts:
+        if module in found.experts:
             module, parts = f"{module}.0.{slot.attribute}", _ANY_RANKS
         elif module in (embedding, head_name):
             parts = _ANY_RANKS
         elif module in splits:
             parts = splits[module].heads or _ANY_RANKS
         size = MatrixSize(module, slot.blank.numel(), parts)
-        if name in probe.tables:
+        if name in found.tables:
             tables[id(slot.blank)] = size
         elif module != head_name:
             layers.append(size)
-    if skeleton.slots[f"{embedding}.weight"].blank.shape[0] < probe.vocab_size:
+    if skeleton.slots[f"{embedding}.weight"].blank.shape[0] < found.vocab_size:
         raise StartupError("it predicts tokens that it has no embedding for")
     is_tied = id(skeleton.slots[f"{head_name}.weight"].blank) in tables
     return tuple(layers), tuple(tables.values()), is_tied

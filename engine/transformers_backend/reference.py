@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from engine.quantization.fusion import expanded
 from engine.transformers_backend.experts import ExpertsForm
-from engine.transformers_backend.probe import Probe
+from engine.transformers_backend.findings import Findings
 from engine.transformers_backend.skeleton import Skeleton, Slot, is_plain_linear
 from engine.transformers_backend.stand_ins import MatrixStandIn
 from engine.transformers_backend.tensors import ModelTensors
@@ -29,13 +29,13 @@ def fill_small_slots(
 
 
 def reference_logits(
-    skeleton: Skeleton, probe: Probe, tensors: ModelTensors, token_ids: Tensor
+    skeleton: Skeleton, found: Findings, tensors: ModelTensors, token_ids: Tensor
 ) -> Tensor:
     """[tokens, vocabulary], in float32, by the model's eager attention. It spoils the skeleton."""
-    fill_small_slots(skeleton, probe.used_slots, tensors, token_ids.device)
+    fill_small_slots(skeleton, found.used_slots, tensors, token_ids.device)
     for slot in skeleton.slots.values():
         if slot.is_matrix:
-            form = probe.experts.get(slot.module_name)
+            form = found.experts.get(slot.module_name)
             slot.fill(_StreamedMatrix(slot, tensors, form, token_ids.device))
             if is_plain_linear(slot.module):
                 linear = partial(

@@ -3,16 +3,12 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from engine.models.rope import max_positions
 from wire.errors import StartupError
 
 _CONTEXT_OPTIONS = ("max_position_embeddings", "max_target_positions", "max_seq_len")
-
-
-def is_rotary(module: nn.Module) -> bool:
-    return type(module).__name__.endswith("RotaryEmbedding")
 
 
 def context_of(text: Any) -> tuple[int, int | None]:
@@ -34,7 +30,7 @@ def context_of(text: Any) -> tuple[int, int | None]:
 
 def pin_rope(module: Any, context_tokens: int) -> None:
     """Gives every batch the angles of one that reaches the end of the context."""
-    if not is_rotary(module) or not hasattr(module, "config"):
+    if not type(module).__name__.endswith("RotaryEmbedding") or not hasattr(module, "config"):
         return
     types = {rope["rope_type"] for rope in _ropes(module.config)}
     if "dynamic" in types:
@@ -44,7 +40,8 @@ def pin_rope(module: Any, context_tokens: int) -> None:
             module.rope_type = {key: each.replace("dynamic", "default") for key, each in by_layer}
         else:
             module.rope_type = "default"
-    if "longrope" in types:
+    # Phi-MoE reads the longest position even where it does not need it.
+    if "longrope" in types or (types == {"default"} and module.config.model_type == "phimoe"):
         forward = module.forward
 
         def pinned(

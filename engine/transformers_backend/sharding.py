@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 from engine.models.parallel import Split
 from engine.transformers_backend.attention import AttentionCall
-from engine.transformers_backend.probe import Probe
+from engine.transformers_backend.findings import Findings
 from engine.transformers_backend.skeleton import Skeleton, linear_shape
 from kvstore.memory.layout import Shard
 
@@ -38,13 +38,13 @@ class LinearPart(NamedTuple):
         return self.outputs.size, self.inputs.size
 
 
-def planned_splits(skeleton: Skeleton, probe: Probe) -> dict[str, PlannedSplit]:
+def planned_splits(skeleton: Skeleton, found: Findings) -> dict[str, PlannedSplit]:
     """By linear module. Every rank holds the whole of those that are left out."""
     plan = {re.sub(r"\.\d+\.", ".*.", key): style for key, style in skeleton.model.tp_plan.items()}
     head = skeleton.name_of(skeleton.model.get_output_embeddings())
-    calls = {call.module_name: call for call in probe.calls}
+    calls = {call.module_name: call for call in found.calls}
     blocks: dict[str, dict[str, str]] = defaultdict(dict)
-    for name in probe.linears - {head}:
+    for name in found.linears - {head}:
         style = plan.get(re.sub(r"\.\d+\.", ".*.", name), "")
         if style.startswith(_PAIRED):
             blocks[name.rpartition(".")[0]][name] = style
@@ -64,13 +64,13 @@ def _heads(name: str, call: AttentionCall) -> int:
 
 def linear_parts(
     skeleton: Skeleton,
-    probe: Probe,
+    found: Findings,
     shard: Shard,
     inner_split: Callable[[int], Split],
-    probe_again: Callable[[dict[str, tuple[int, int]]], Probe],
+    probe_again: Callable[[dict[str, tuple[int, int]]], Findings],
 ) -> dict[str, LinearPart]:
     """This rank's part of each linear module but the head."""
-    splits = planned_splits(skeleton, probe) if shard.ranks > 1 else {}
+    splits = planned_splits(skeleton, found) if shard.ranks > 1 else {}
 
     def part(name: str) -> LinearPart:
         outputs, inputs = map(Split.whole, linear_shape(skeleton.modules[name]))
@@ -86,15 +86,18 @@ def linear_parts(
             return LinearPart(held._replace(size=size), inputs, split.is_local)
         return LinearPart(outputs, held._replace(size=size), split.is_local)
 
-    parts = {name: part(name) for name in probe.linears}
-    if splits and not _runs_on(parts, probe, shard, probe_again):
+    parts = {name: part(name) for name in found.linears}
+    if splits and not _runs_on(parts, found, shard, probe_again):
         splits = {name: PlannedSplit(split.side, False, None) for name, split in splits.items()}
-        parts = {name: part(name) for name in probe.linears}
+        parts = {name: part(name) for name in found.linears}
     return parts
 
 
 def _runs_on(
-    parts: dict[str, LinearPart], probe: Probe, shard: Shard, probe_again: Callable[[Any], Probe]
+    parts: dict[str, LinearPart],
+    found: Findings,
+    shard: Shard,
+    probe_again: Callable[[Any], Findings],
 ) -> bool:
     """Some models count their heads themselves, or normalise across them."""
     try:
@@ -106,7 +109,7 @@ def _runs_on(
         heads, kv_heads = (len(shard.kv_heads(count)) for count in (call.heads, call.kv_heads))
         return call._replace(heads=heads, kv_heads=kv_heads)
 
-    pairs = zip(trial.calls, probe.calls, strict=True)
+    pairs = zip(trial.calls, found.calls, strict=True)
     has_heads = all(ours in (whole, held(whole)) for ours, whole in pairs)
-    norms = [name for name in probe.input_sizes if _NORMALISING.intersection(probe.steps[name])]
-    return has_heads and all(trial.input_sizes[name] == probe.input_sizes[name] for name in norms)
+    norms = [name for name in found.input_sizes if _NORMALISING.intersection(found.steps[name])]
+    return has_heads and all(trial.input_sizes[name] == found.input_sizes[name] for name in norms)

@@ -31,7 +31,9 @@ class MatrixStandIn:
     float = type = contiguous = to
 
     def refusal(self, use: str) -> StartupError:
-        return StartupError(f"it uses a matrix in a way that the kernels lack ({self.name}, in {use})")
+        return StartupError(
+            f"it uses a matrix in a way that the kernels lack ({self.name}, in {use})"
+        )
 
     def __getitem__(self, index: Any) -> Tensor:
         raise self.refusal("slices")

@@ -33,7 +33,10 @@ class TransformersSummary:
     @property
     def notice(self) -> str:
         reason = f", since in the native one {self.native_refusal}" if self.native_refusal else ""
-        return f"{self.architecture} runs on the transformers back end{reason}"
+        notice = f"{self.architecture} runs on the transformers back end{reason}"
+        if self.long_positions:
+            notice += f". LongRoPE's long factors need --max-model-len, up to {self.long_positions}"
+        return notice
 
     def module_weights(self, ranks: int) -> dict[str, int]:
         return {matrix.module: matrix.held_weights(ranks) for matrix in self.layer_matrices}

@@ -130,6 +130,22 @@ def test_any_batches_chunks_and_threads_with_quantised_weights(
     check_any_schedule(name, quantised_model(family, name)[0], module, ranks, dtype="bfloat16")
 
 
+# Between them: LayerNorm, exact GELU, both kinds of router, chunks, complex RoPE and LongRoPE.
+@pytest.mark.parametrize(
+    ("name", "ranks", "dtype"),
+    [
+        ("gpt_neox", 1, "float16"),
+        ("glm4_moe", 1, "float32"),
+        ("llama4", 1, "bfloat16"),
+        ("phi3", 1, "float32"),
+        ("mixtral", 4, "float32"),
+    ],
+)
+def test_any_batches_chunks_and_threads_on_the_transformers_back_end(tiny_type, name, ranks, dtype):
+    settings = {"dtype": dtype, "max_model_len": 1024}
+    check_any_schedule(name, tiny_type(name), runnable_modules()[0], ranks, **settings)
+
+
 def test_sizes_that_fill_no_vector(tmp_path, module):
     """torch may treat the last elements of a tensor apart, and those change with the batch."""
     sizes = {"hidden_size": 38, "head_dim": 12, "num_attention_heads": 3, "num_key_value_heads": 1}
