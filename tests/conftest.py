@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from tests.engine.quantization.checkpoints import quantised_model  # noqa: F401
+from tests.engine.transformers_backend.checkpoints import tiny_type  # noqa: F401
 from tests.gpu.emulation import interpreter  # noqa: F401
 from tests.models import smollm_folder, tiny_model  # noqa: F401 (a fixture)
 

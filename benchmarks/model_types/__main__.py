@@ -22,7 +22,7 @@ from torch.distributed import HashStore  # type: ignore[attr-defined]
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import engine.transformers_backend.loading  # noqa: F401 (once, before the processes fork)
-from benchmarks.model_types.tiny import save_tiny
+from benchmarks.model_types.tiny import save_tiny, tiny_config
 from benchmarks.model_types.trial import MOST_LOGPROB_ERROR, PAGE_SIZE, compare, reference_of
 from engine.kernels.select import best_kernels
 from engine.model_loader.config_file import read_config
@@ -63,9 +63,9 @@ def _try_in(folder: Path, model_type: str, ranks: int) -> tuple[str, str]:
         reference = reference_of(save_tiny(folder, model_type))
         reference(input_ids=torch.tensor([[3, 4, 5]]))
     except Exception as error:
-        # The type's default config is enough for a refusal that comes before any weights.
+        # A config is enough for a refusal that comes before any weights.
         try:
-            transformers.CONFIG_MAPPING[model_type]().save_pretrained(folder)
+            tiny_config(model_type).save_pretrained(folder)
         except Exception:
             (folder / "config.json").write_text(f'{{"model_type": "{model_type}"}}')
         read_config(folder, "transformers")
@@ -110,11 +110,8 @@ def as_markdown(outcomes: list[Outcome]) -> str:
     by_reason = defaultdict(list)
     for each in outcomes:
         if each.verdict == _REFUSED:
-            # Without the names of modules and of errors, which differ from type to type.
-            reason = re.sub(r"\b[a-z_]+(\.\w+)+\b(?<!torch\.\w)", "a module", each.detail)
-            by_reason[re.split(r" \(|, through|, for its| by \d", reason)[0]].append(
-                each.model_type
-            )
+            # Without the particulars, which differ from type to type.
+            by_reason[each.detail.split(" (")[0]].append(each.model_type)
     rows = [
         f"| {why[0].upper()}{why[1:]} | {names(types)} |"
         for why, types in sorted(by_reason.items())

@@ -10,7 +10,7 @@ import transformers
 
 from engine.transformers_backend.skeleton import EAGER, model_class
 
-VOCAB_SIZE = 259
+VOCAB_SIZE = 300
 CONTEXT_TOKENS = 1024
 _LAYERS = 4
 _MOST_PARAMETERS = 30_000_000
@@ -64,8 +64,13 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "n_recurrent_layers": 2,
         "n_output_layers": 1,
     },
+    "kolibri1_1": {"index_num_heads": 2},
+    "gemma4_assistant": {
+        "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     # As they are published, and unlike their defaults.
+    "moshi": {"sliding_window": CONTEXT_TOKENS},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
 }
 

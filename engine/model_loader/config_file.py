@@ -45,15 +45,15 @@ def read_hf_config(folder: Path) -> Any:
     """model_type decides, as in transformers: trainers write any class's name in architectures."""
     from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig, __version__
 
-    file = folder / "config.json"
+    file, hf = folder / "config.json", None
     try:
         raw, _ = PreTrainedConfig.get_config_dict(folder)
         model_type = raw.get("model_type")
         architecture = (raw.get("architectures") or [model_type])[0]
         if model_type in CONFIG_MAPPING and not _OTHER_TASKS.search(architecture):
             hf = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-            hf.get_text_config()  # which raises if it is ambiguous
-            return hf
+            if not hf.is_encoder_decoder:
+                return hf
     except Exception as error:  # transformers' validators share no narrower base
         raise StartupError(f"cannot read {file}: {error}") from error
     if model_type is None:
@@ -61,7 +61,9 @@ def read_hf_config(folder: Path) -> Any:
             f"{file} has no model_type; add the one that transformers gives the model"
         )
     reason = "it is no causal language model, as LlamaForCausalLM is"
-    if model_type not in CONFIG_MAPPING:
+    if hf:
+        reason = "it has cross-attention to an encoder (unlike LlamaForCausalLM)"
+    elif model_type not in CONFIG_MAPPING:
         reason = f"transformers {__version__} does not have it, and a model's own code is never run"
     raise StartupError(
         f"architecture {architecture} with model_type {model_type} is not supported: {reason}"

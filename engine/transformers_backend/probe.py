@@ -23,6 +23,7 @@ from engine.transformers_backend.experts import form_of, is_experts
 from engine.transformers_backend.findings import Findings
 from engine.transformers_backend.llama4 import adapt_llama4
 from engine.transformers_backend.masks import Reach, reach_of
+from engine.transformers_backend.rope import is_pinned
 from engine.transformers_backend.skeleton import Skeleton, Slot, is_plain_linear, linear_shape
 from engine.transformers_backend.stand_ins import MatrixStandIn
 from engine.transformers_backend.token_mixing import PROBED_TOKENS, is_by_token, refuse_mixing
@@ -219,7 +220,8 @@ class _Probe:
         }
         if made:
             self._found.steps[module].append(name)
-        refuse_mixing(function, args, given, made, module)
+        if not is_pinned(self._skeleton.modules[module]):
+            refuse_mixing(function, args, given, made, module)
         if not any(map(is_by_token, given)):
             return result
         if exact_version(function, args):

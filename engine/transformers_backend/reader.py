@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.cache_utils import get_layer_types_and_kwargs
 
 from engine.models.architecture import ArchitectureOptions
 from engine.models.config import ModelConfig
@@ -58,6 +59,7 @@ def transformers_config(
         context_tokens, long_tokens = context_of(hf.get_text_config())
         skeleton = Skeleton(hf, long_tokens or context_tokens, torch.device("cpu"))
         found = probe(skeleton, long_tokens or context_tokens, {})
+        _refuse_unmasked_window(hf.get_text_config(), found, long_tokens or context_tokens)
         shapes = {name: _one_shape(found.calls, name) for name in (FULL, WINDOW)}
         arch = _options(found, shapes[WINDOW])
         layer_matrices, tables, is_tied = _sizes(skeleton, found)
@@ -88,7 +90,8 @@ def transformers_config(
 
 
 def _refuse_by_config(hf: Any) -> None:
-    if hf.is_encoder_decoder or getattr(text := hf.get_text_config(), "add_cross_attention", False):
+    text = hf.get_text_config()
+    if getattr(text, "add_cross_attention", False):
         raise StartupError("it has cross-attention to an encoder")
     for layer_type in getattr(text, "layer_types", None) or ():
         if any(word in layer_type for word in _RECURRENT_LAYERS):
@@ -99,6 +102,17 @@ def _refuse_by_config(hf: Any) -> None:
         raise StartupError("with recurrent_kv_cache_mode last_loop its answers depend on the cache")
     if getattr(text, "alibi", False):
         raise StartupError("its attention has ALiBi's bias")
+
+
+def _refuse_unmasked_window(text: Any, found: Findings, context_tokens: int) -> None:
+    """transformers' cache would drop the old keys, although a prompt's tokens see them all."""
+    _, layers = get_layer_types_and_kwargs(text)
+    least = min((layer.get("sliding_window") or context_tokens for layer in layers), default=0)
+    if 0 < least < context_tokens and not any(call.reach.window_tokens for call in found.calls):
+        raise StartupError(
+            f"its sliding_window of {least} is in transformers' cache but not in its mask, so its "
+            "answers depend on the cache; remove it, or lower max_position_embeddings to it"
+        )
 
 
 def _one_shape(calls: Sequence[AttentionCall], component: str) -> tuple[int, int] | None:

@@ -51,7 +51,11 @@ def pin_rope(module: Any, context_tokens: int) -> None:
             angles = forward(x, torch.cat([position_ids.flatten(), last])[None], *args, **kwargs)
             return tuple(each[0, :-1].view(*position_ids.shape, -1) for each in angles)
 
-        module.forward = pinned
+        module.forward, module.is_pinned = pinned, True
+
+
+def is_pinned(module: Any) -> bool:
+    return "is_pinned" in vars(module)
 
 
 def _ropes(hf: Any) -> list[dict[str, Any]]:

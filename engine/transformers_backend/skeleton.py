@@ -1,6 +1,7 @@
 """Builds transformers' model without its weights."""
 
 import copy
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+from transformers.utils import import_utils
 
 from engine.transformers_backend.rope import pin_rope
 from wire.errors import StartupError
@@ -17,6 +19,11 @@ from wire.errors import StartupError
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 # Building patches torch for the whole process, and a worker's ranks may be threads.
 _BUILDING = threading.Lock()
+
+# Or transformers downloads kernels from the hub and runs them. It looks for FlashAttention's,
+# whatever the variable says, as soon as GPT-Neo's code is imported.
+os.environ["USE_HUB_KERNELS"] = "NO"
+import_utils.is_flash_attn_kernel_fallback_available = lambda fa_version: False
 
 
 class Slot(NamedTuple):

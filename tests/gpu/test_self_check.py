@@ -117,6 +117,16 @@ def note_compiled_forms(monkeypatch, forms):
     monkeypatch.setattr(KernelInterface, "__getitem__", noting)
 
 
+@pytest.mark.usefixtures("sound_sampler")
+def test_the_transformers_back_end_passes_and_has_graphs(tmp_path, gpu):
+    options = {"model_type": "mixtral", "num_local_experts": 3, "sliding_window": 4}
+    folder = save_tiny_model(tmp_path, "llama3", num_hidden_layers=1, **options)
+    loaded, fallbacks = start(folder, gpu, max_model_len=20)
+    assert loaded.model.config.transformers
+    assert_serves(folder, loaded, gpu)
+    assert not fallbacks.parts
+
+
 def test_sound_parts_pass_and_only_what_was_checked_serves(every_kernel, gpu, monkeypatch):
     launched, checked, check = set(), set(), kernels_check.check_kernels
 

@@ -103,14 +103,17 @@ CASES += [(family, "float32", 1, 1, ("ngram", "off")[at % 2]) for at, family in 
 CASES += [("gpt-oss", "float16", 2, 1, "mixed"), ("qwen3-next", "fp8", 4, 1, "mixed")]
 CASES += [("gemma3", "fp8", 1, 0, "like-a-gpu"), ("qwen3-next", "float16", 1, 0, "like-a-gpu")]
 CASES += [("gemma4", "fp8", 1, 1, "mixed")]
+CASES = [(*case, "native") for case in CASES] + [
+    ("gemma3", "float16", 1, 1, "mixed", "transformers")
+]
 
 
-@pytest.mark.parametrize(("family", "dtype", "ranks", "prefill_workers", "drafts"), CASES)
+@pytest.mark.parametrize(("family", "dtype", "ranks", "prefill_workers", "drafts", "impl"), CASES)
 def test_no_hit_hand_off_draft_or_failure_changes_a_logprob(
-    make_rig, files, threads, monkeypatch, family, dtype, ranks, prefill_workers, drafts
+    make_rig, files, threads, monkeypatch, family, dtype, ranks, prefill_workers, drafts, impl
 ):
     rng = random.Random(f"{family} {dtype}")
-    types = {"kv_cache_dtype" if dtype == "fp8" else "dtype": dtype}
+    types = {"kv_cache_dtype" if dtype == "fp8" else "dtype": dtype, "model_impl": impl}
     cold = make_rig(family, prefill=0, decode_tp=ranks, **types)
     make_drafts_free(monkeypatch)
     oracle = None if drafts in ("ngram", "off") else Oracle(monkeypatch)
