@@ -4,7 +4,9 @@ python -m benchmarks.model_types [--jobs N] [--tp N] [--write docs/transformers.
 """
 
 import argparse
-import multiprocessing
+import json
+import logging
+import multiprocessing  # noqa: TID251 (it unpickles only what its own children send)
 import re
 import sys
 import tempfile
@@ -65,9 +67,10 @@ def _try_in(folder: Path, model_type: str, ranks: int) -> tuple[str, str]:
     except Exception as error:
         # A config is enough for a refusal that comes before any weights.
         try:
-            tiny_config(model_type).save_pretrained(folder)
+            stated = tiny_config(model_type).to_json_string(use_diff=False)
         except Exception:
-            (folder / "config.json").write_text(f'{{"model_type": "{model_type}"}}')
+            stated = json.dumps({"model_type": model_type})
+        (folder / "config.json").write_text(stated)
         read_config(folder, "transformers")
         return _UNTRIED, f"transformers cannot run the tiny model: {error!r}"
     config = read_config(folder, "transformers")
@@ -138,7 +141,7 @@ def main() -> None:
     args = parser.parse_args()
     types = args.types or sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *_TEXT_OF_MULTIMODAL})
     torch.set_num_threads(1)
-    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.set_verbosity(logging.CRITICAL)
     transformers.logging.disable_progress_bar()
 
     outcomes = []

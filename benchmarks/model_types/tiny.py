@@ -65,20 +65,24 @@ _OPTIONS: dict[str, dict[str, Any]] = {
         "n_output_layers": 1,
     },
     "kolibri1_1": {"index_num_heads": 2},
-    "gemma4_assistant": {
-        "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
-    },
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     # As they are published, and unlike their defaults.
     "moshi": {"sliding_window": CONTEXT_TOKENS},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+}
+# Without which a type has no valid default config.
+_REQUIRED = {
+    "gemma4_assistant": {
+        "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
+    }
 }
 
 
 def tiny_config(model_type: str, **overrides: Any) -> Any:
     """`overrides` are for the language model's config."""
     config_class = transformers.CONFIG_MAPPING[model_type]
-    return config_class(**_tiny_options(config_class(), overrides))
+    default = config_class(**copy.deepcopy(_REQUIRED.get(model_type, {})))
+    return config_class(**_tiny_options(default, overrides))
 
 
 def save_tiny(folder: Path, model_type: str, **overrides: Any) -> Path:
@@ -107,7 +111,11 @@ def _tiny_options(default: Any, overrides: dict[str, Any]) -> dict[str, Any]:
     options = {
         name: _TINY[name]
         for name, value in stated.items()
-        if name in _TINY and (isinstance(value, int) or (value is None and name not in _OPTIONAL))
+        if name in _TINY
+        and (
+            (isinstance(value, int) and (value or not name.endswith("_input")))
+            or (value is None and name not in _OPTIONAL)
+        )
     }
     if "kv_lora_rank" in options:  # latent attention gives every head keys of its own
         options["num_key_value_heads"] = options.get("num_attention_heads")

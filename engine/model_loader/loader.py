@@ -22,7 +22,7 @@ from wire.settings import Settings
 CPU = torch.device("cpu")
 
 
-class Network(Protocol):
+class ModelNetwork(Protocol):
     def forward(self, batch: Batch, pools: Mapping[str, torch.Tensor]) -> torch.Tensor:
         """Fills in this rank's heads of the batch's pages, and returns [tokens, hidden size]."""
 
@@ -89,7 +89,7 @@ class LoadedModel:
             for name, each in self.layouts.items()
         }
 
-    def _load_network(self, loader: WeightLoader[Any]) -> Network:
+    def _load_network(self, loader: WeightLoader[Any]) -> ModelNetwork:
         if not self.config.transformers:
             return Decoder(self.config, loader)
         from engine.transformers_backend.loading import load_network  # late, since it is slow

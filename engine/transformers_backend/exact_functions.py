@@ -18,17 +18,19 @@ from engine.kernels.sigmoid import times_gelu, times_sigmoid
 _MOVING = """
     get set getitem setitem len size dim numel is_floating_point is_contiguous view view_as reshape
     reshape_as flatten unflatten squeeze unsqueeze transpose t permute movedim expand expand_as
-    contiguous clone detach copy to type type_as float long int bool cat concat stack split chunk unbind
-    narrow repeat repeat_interleave pad gather scatter index_select take_along_dim masked_fill where
-    fill zero zeros ones full empty zeros_like ones_like full_like empty_like new_zeros new_ones
-    new_full new_empty one_hot view_as_complex view_as_real dropout dropout1d
+    contiguous clone detach copy to type type_as float long int bool cat concat stack split chunk
+    unbind narrow repeat repeat_interleave pad gather scatter index_select take_along_dim
+    masked_fill where fill zero zeros ones full empty zeros_like ones_like full_like empty_like
+    new_zeros new_ones new_full new_empty one_hot view_as_complex view_as_real dropout dropout1d
 """
-_CHOOSING = "eq ne lt le gt ge and or invert logical_not logical_and logical_or"
-_CHOOSING += (
-    " max min amax amin argmax maximum minimum clamp clamp_min clamp_max clip relu abs sign"
-)
-_ROUNDED_ONCE = "add radd iadd sub rsub isub subtract mul rmul imul multiply div truediv rtruediv"
-_ROUNDED_ONCE += " itruediv rdiv neg square sqrt rsqrt reciprocal floor floordiv floor_divide"
+_CHOOSING = """
+    eq ne lt le gt ge and or invert logical_not logical_and logical_or max min amax amin argmax
+    maximum minimum clamp clamp_min clamp_max clip relu abs sign
+"""
+_ROUNDED_ONCE = """
+    add radd iadd sub rsub isub subtract mul rmul imul multiply div truediv rtruediv itruediv rdiv
+    neg square sqrt rsqrt reciprocal floor floordiv floor_divide
+"""
 # torch pads the last vector for these. It gives a row of the last two to one thread, or one block.
 _ALIKE_EVERYWHERE = "exp expm1 log log1p tanh erf cos sin polar softmax log_softmax layer_norm"
 _EXACT = frozenset(f"{_MOVING} {_CHOOSING} {_ROUNDED_ONCE} {_ALIKE_EVERYWHERE}".split())
@@ -108,7 +110,7 @@ def _silu(x: Tensor, inplace: bool = False) -> Tensor:
 def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
     if approximate == "tanh":
         return times_gelu(torch.ones_like(x), x)
-    return (x.float() * 0.5**0.5).erf_().add_(1).mul_(x).mul_(0.5).to(x.dtype)
+    return torch.mul(x.float(), 0.5**0.5).erf_().add_(1).mul_(x).mul_(0.5).to(x.dtype)
 
 
 def _softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
@@ -158,8 +160,8 @@ def _rms_norm(x: Tensor, normalized_shape: Any, weight: Any = None, eps: Any = N
 def _topk(x: Tensor, k: int, dim: int = -1, largest: bool = True, **_: bool) -> Any:
     """On a GPU, torch's breaks ties by a method that depends on the number of rows."""
     values, indices = x.sort(dim=dim, descending=largest, stable=True)
-    best = [each.narrow(dim, 0, k).contiguous() for each in (values, indices)]
-    return torch.return_types.topk(best)
+    values, indices = (each.narrow(dim, 0, k).contiguous() for each in (values, indices))
+    return torch.return_types.topk((values, indices))
 
 
 _EXACT_VERSIONS: dict[str, Callable[..., Any]] = {

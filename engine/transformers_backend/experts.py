@@ -27,7 +27,7 @@ GATES: dict[Any, Callable[[Tensor], Tensor]] = {
 
 
 class ExpertsForm(NamedTuple):
-    count: int
+    experts: int
     hidden_size: int
     inner_size: int
     activation: ExpertActivation
@@ -123,8 +123,8 @@ class KernelExperts:
                 down_bias=down_bias if load.shard.rank == 0 else None,
             )
 
-        experts = checked_alike(map(read, range(form.count)), name)
-        self._bank = self._kernels.pack(experts, form.count, form.activation)
+        experts = checked_alike(map(read, range(form.experts)), name)
+        self._bank = self._kernels.pack(experts, form.experts, form.activation)
 
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         chosen, shares = chosen.long().contiguous(), shares.float().contiguous()

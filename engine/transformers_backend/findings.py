@@ -24,6 +24,8 @@ class Findings:
     steps: dict[str, list[str]] = field(default_factory=dict)
     # By module: the width of its input, or 0 unless that is always one tensor of one width.
     input_sizes: dict[str, int] = field(default_factory=dict)
+    # The width of each tensor of which it took a mean or the like, in order.
+    averaged_sizes: list[int] = field(default_factory=list)
     # The modules that call a function for which there is an exact version.
     needing_exact_versions: set[str] = field(default_factory=set)
     inexact_functions: set[str] = field(default_factory=set)  # for which there is none

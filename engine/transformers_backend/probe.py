@@ -33,6 +33,7 @@ _CPU = torch.device("cpu")
 # Longer than the stretch on which a mask without a window is tried.
 _SEQUENCE_TOKENS = 70
 _MASKED = "kvrelay_masked"
+_AVERAGING = ("sum", "mean", "std", "var", "rms_norm", "layer_norm", "softmax")
 # Arguments of the attention interface that we compute, or that only repeat what the mask says.
 _KNOWN_ARGUMENTS = {"scaling", "softcap", "s_aux", "dropout", "sliding_window", "is_causal"}
 
@@ -46,10 +47,10 @@ def probe(
 ) -> Findings:
     """Spoils the skeleton. `held_shapes` are those of the linear modules, if a rank holds parts."""
     # In a context of its own, so that nothing holds on to it afterwards.
-    return copy_context().run(_Probe(skeleton, context_tokens, held_shapes).run)
+    return copy_context().run(_DryRun(skeleton, context_tokens, held_shapes).run)
 
 
-class _Probe:
+class _DryRun:
     def __init__(
         self, skeleton: Skeleton, context_tokens: int, held_shapes: Mapping[str, tuple[int, int]]
     ) -> None:
@@ -88,7 +89,7 @@ class _Probe:
         positions = torch.arange(min(_SEQUENCE_TOKENS, self._context_tokens))[None]
         self._skeleton.use_attention(_MASKED)
         _make_mask.set(self._mask)
-        with attending_with(self._attend), _Watcher(self._refuse_recurrence):
+        with attending_with(self._attend), _CallWatcher(self._refuse_recurrence):
             model(input_ids=torch.zeros_like(positions), position_ids=positions, use_cache=False)
         if not (calls := self._found.calls):
             raise StartupError("its layers do not use transformers' attention interface")
@@ -97,7 +98,7 @@ class _Probe:
         self._is_watching = True
         self._skeleton.use_attention(PAGED)
         ids = torch.zeros(PROBED_TOKENS, 1, dtype=torch.int64)
-        with attending_with(self._attend), _Watcher(self._watch):
+        with attending_with(self._attend), _CallWatcher(self._watch):
             logits = model(input_ids=ids, position_ids=ids, use_cache=False).logits
         if found.calls != [call._replace(reach=Reach()) for call in calls]:
             raise StartupError("it attends in one way to a prompt, and in another to one token")
@@ -224,6 +225,8 @@ class _Probe:
             refuse_mixing(function, args, given, made, module)
         if not any(map(is_by_token, given)):
             return result
+        if name in _AVERAGING:
+            self._found.averaged_sizes.append(given[0].shape[-1])
         if exact_version(function, args):
             self._found.needing_exact_versions.add(module)
         elif made and not _has_matrix(args) and not is_exact(function, args, kwargs):
@@ -239,7 +242,7 @@ def _has_matrix(args: Any) -> bool:
     return any(isinstance(each, MatrixStandIn) for each in args)
 
 
-class _Watcher(TorchFunctionMode):
+class _CallWatcher(TorchFunctionMode):
     def __init__(self, watch: Callable[..., Any]) -> None:
         super().__init__()
         self._watch = watch

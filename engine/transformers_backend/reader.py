@@ -91,6 +91,8 @@ def transformers_config(
 
 def _refuse_by_config(hf: Any) -> None:
     text = hf.get_text_config()
+    if hf.model_type.endswith("_assistant"):
+        raise StartupError("it only drafts tokens, from another model's KV")
     if getattr(text, "add_cross_attention", False):
         raise StartupError("it has cross-attention to an encoder")
     for layer_type in getattr(text, "layer_types", None) or ():
@@ -129,7 +131,7 @@ def _options(found: Findings, window_heads: tuple[int, int] | None) -> Architect
     experts = None
     if form := next(iter(found.experts.values()), None):
         experts = ExpertsConfig(
-            form.count,
+            form.experts,
             found.experts_per_token,
             form.inner_size,
             normalised=False,

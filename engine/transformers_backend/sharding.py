@@ -14,7 +14,6 @@ from kvstore.memory.layout import Shard
 _KV_PROJECTIONS = ("k_proj", "v_proj", "key", "value")
 # The plan's styles in which one module's part of the outputs is the next one's part of the inputs.
 _PAIRED = ("colwise", "rowwise")
-_NORMALISING = {"mean", "sum", "rms_norm", "layer_norm"}
 
 Side = Literal["outputs", "inputs"]
 
@@ -99,7 +98,7 @@ def _runs_on(
     shard: Shard,
     probe_again: Callable[[Any], Findings],
 ) -> bool:
-    """Some models count their heads themselves, or normalise across them."""
+    """Some models count their heads themselves, or normalise across heads or an MLP."""
     try:
         trial = probe_again({name: part.seen_shape for name, part in parts.items()})
     except Exception:  # whatever the model's code raises at a shape that it does not expect
@@ -111,5 +110,4 @@ def _runs_on(
 
     pairs = zip(trial.calls, found.calls, strict=True)
     has_heads = all(ours in (whole, held(whole)) for ours, whole in pairs)
-    norms = [name for name in found.input_sizes if _NORMALISING.intersection(found.steps[name])]
-    return has_heads and all(trial.input_sizes[name] == found.input_sizes[name] for name in norms)
+    return has_heads and trial.averaged_sizes == found.averaged_sizes

@@ -48,14 +48,14 @@ class MatrixStandIn:
         cls, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
     ) -> Tensor:
         arguments = [*args, *(kwargs or {}).values()]
-        matrix = next(each for each in arguments if isinstance(each, MatrixStandIn))
+        matrix: MatrixStandIn = next(x for x in arguments if isinstance(x, MatrixStandIn))
         return matrix.apply(function, arguments)
 
     def apply(self, function: Callable[..., Any], arguments: list[Any]) -> Tensor:
         x, *others = arguments
         if function is functional.linear and others[0] is self and len(self.shape) == 2:
-            product = self.multiply(x)
-            return product if len(others) == 1 or others[1] is None else product + others[1]
+            bias: Tensor | None = others[1] if len(others) > 1 else None
+            return self.multiply(x) if bias is None else self.multiply(x) + bias
         if function is functional.embedding and others[0] is self:
             return self.look_up(x)
         raise self.refusal(f"torch.{function.__name__}")

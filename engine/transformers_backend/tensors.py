@@ -137,11 +137,11 @@ class ModelTensors:
                 if slot.is_matrix and slot.module_name not in used_modules:
                     checkpoint.skip(source.removesuffix("weight"))
                 checkpoint.skip_one(key)
-            elif slot and pattern is None:
-                self._names[name] = source
-            elif slot:
+            elif slot and pattern:
                 group = groups.setdefault(name, _Conversion(by_pattern[pattern], name, {}))
                 group.sources.setdefault(pattern, []).append(source)
+            elif slot:
+                self._names[name] = source
             elif name in blanks or ignored.search(name) or ignored.search(stored):
                 checkpoint.skip_one(key)
             elif expert := _EXPERT.fullmatch(name):
