@@ -33,7 +33,7 @@ def _times_s(gpu: Gpu, setup: Setup, scheme: str) -> dict[str, float]:
 
     def weight(outputs: int, inputs: int) -> Weight:
         if scheme == UNQUANTIZED:
-            return torch.randn(outputs, inputs, dtype=dtype, device=device) / inputs**0.5
+            return torch.randn(outputs, inputs, dtype=dtype, device=device).mul_(inputs**-0.5)
         return SCHEMES[scheme].random_weight(outputs, inputs, device)
 
     def expert(inner_size: int) -> Expert:

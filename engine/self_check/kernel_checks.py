@@ -85,7 +85,9 @@ class KernelCheck:
         if any(isinstance(matrix, QuantizedMatrix) for matrix in (bank.gate_up, bank.down)):
             many = expert_matmul.least_picks_for_large_tiles(bank.experts) // chosen.shape[1] + 1
             counts.append(min(many, self.most_step_tokens))
-        self._tokenwise(run, [x, logits], counts, _least_tolerance(bank.gate_up, bank.down))
+        # Sound versions round many inner values to different FP8 numbers, and differ by up to 0.08.
+        tolerance = _least_tolerance(bank.gate_up) + _least_tolerance(bank.down)
+        self._tokenwise(run, [x, logits], counts, tolerance)
 
     def rope(
         self,
@@ -231,6 +233,6 @@ class KernelCheck:
         return Batch.of(rows, page_size).moved(lambda tensor: tensor.to(self.generator.device))
 
 
-def _least_tolerance(*matrices: TritonMatrix) -> float:
-    in_fp8 = any(isinstance(each, QuantizedMatrix) and each.form.fp8_inputs for each in matrices)
+def _least_tolerance(matrix: TritonMatrix) -> float:
+    in_fp8 = isinstance(matrix, QuantizedMatrix) and matrix.form.fp8_inputs
     return FP8_TOLERANCE if in_fp8 else 0.0

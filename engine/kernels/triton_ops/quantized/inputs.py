@@ -28,7 +28,8 @@ def prepare_inputs(
         if not form.fp8_inputs:
             return x, None
         chosen = None
-    rows = len(x) if chosen is None else chosen.numel()
+    copies = 1 if chosen is None else len(chosen) // len(x)
+    rows = copies * len(x)
     if form.fp8_inputs:
         out = x.new_empty(rows, form.padded_inputs, dtype=torch.float8_e4m3fn)
         scales = x.new_empty(rows, form.groups, dtype=torch.float32)
@@ -38,7 +39,7 @@ def prepare_inputs(
     block_groups = max(_PROGRAM_INPUTS // block_inputs, 1)
     _prepare_inputs_kernel[(rows, triton.cdiv(form.groups, block_groups))](
         out, scales, x, matrix.input_scale, matrix.input_order, chosen,
-        COPIES=rows // len(x), INPUTS=form.inputs, OUT_INPUTS=out.shape[1], GROUPS=form.groups,
+        COPIES=copies, INPUTS=form.inputs, OUT_INPUTS=out.shape[1], GROUPS=form.groups,
         GROUP_INPUTS=form.group_size, BLOCK_GROUPS=block_groups, BLOCK_INPUTS=block_inputs,
         num_warps=min(max(block_inputs // 512, 4), 16),
     )  # fmt: skip
