@@ -82,9 +82,10 @@ def uses(kernel, prefix):
 def test_every_kernel_compiles_once_for_a_model_whatever_the_batch(compiled, target):
     """So the start-up check has seen each. That check goes through the products' tilings too."""
     counts = Counter((k["model"], k["kernel"]) for k in compiled[target] if k["model"] in MODELS)
+    # The experts have two products, and each of the two recurrent mixers has a convolution.
+    twice = {"_expert_matmul_kernel", "_conv_history_kernel"}
     for (_, name), count in counts.items():
-        # The experts have two products.
-        assert name == "_linear_kernel" or count == 1 + (name == "_expert_matmul_kernel"), name
+        assert name == "_linear_kernel" or count == 1 + (name in twice), name
     only_quantized = {"_quantized_linear_kernel", "_prepare_inputs_kernel"}
     assert {name for _, name in counts} == entry_kernels() - only_quantized
 
