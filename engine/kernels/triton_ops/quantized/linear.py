@@ -11,7 +11,7 @@ from torch import Tensor
 from engine.kernels.interface import Activation
 from engine.kernels.triton_ops.architecture import Architecture
 from engine.kernels.triton_ops.matmul import finish_tile, locate_tile
-from engine.kernels.triton_ops.quantized.matrix import QuantizedForm, QuantizedMatrix
+from engine.kernels.triton_ops.quantized.matrix import QuantizedMatrix
 from engine.kernels.triton_ops.quantized.product import constants, multiply, operands
 
 _LEAST_TILE_TOKENS = 16
@@ -25,7 +25,7 @@ class QuantizedTiling(NamedTuple):
     stages: int
 
 
-def _tilings(gpu: Architecture, dtype: torch.dtype, form: QuantizedForm) -> list[QuantizedTiling]:
+def _tilings(gpu: Architecture, dtype: torch.dtype) -> list[QuantizedTiling]:
     """From the smallest. Those wait for weights, so they keep many runs under way."""
     if dtype == torch.float32:
         return [QuantizedTiling(32, 32, 4, 3)]
@@ -33,10 +33,8 @@ def _tilings(gpu: Architecture, dtype: torch.dtype, form: QuantizedForm) -> list
         return [
             QuantizedTiling(16, 64, 4, 8),
             QuantizedTiling(64, 64, 4, 4),
-            # Blackwell holds a copy of the sums for each part of a run, in its tensor memory.
-            QuantizedTiling(
-                64 if gpu.capability >= 100 and form.code_bits == 4 else 128, 128, 8, 4
-            ),
+            # On Blackwell, more tokens overflow the tensor memory or the registers.
+            QuantizedTiling(64 if gpu.capability >= 100 else 128, 128, 8, 4),
         ]
     return [
         QuantizedTiling(16, 64, 4, 5),
@@ -46,16 +44,14 @@ def _tilings(gpu: Architecture, dtype: torch.dtype, form: QuantizedForm) -> list
 
 
 @cache
-def _tiling(
-    gpu: Architecture, dtype: torch.dtype, form: QuantizedForm, rows: int, least_tiles: int
-) -> QuantizedTiling:
+def _tiling(gpu: Architecture, dtype: torch.dtype, rows: int, least_tiles: int) -> QuantizedTiling:
     """The largest that the tokens half fill, so long as most multiprocessors get a program."""
     tokens = least_tiles * _LEAST_TILE_TOKENS
 
     def programs(tiling: QuantizedTiling) -> int:
         return -(-tokens // tiling.tokens) * -(-rows // tiling.rows)
 
-    smallest, *others = _tilings(gpu, dtype, form)
+    smallest, *others = _tilings(gpu, dtype)
     able = [t for t in others if 2 * tokens > t.tokens and 2 * programs(t) > gpu.multiprocessors]
     return able[-1] if able else smallest
 
@@ -66,7 +62,7 @@ def tokens_of_each_tiling(
     """One token, and a count for each tiling that a batch can get."""
     counts: dict[QuantizedTiling, int] = {}
     for tiles in range(1, triton.cdiv(most_tokens, _LEAST_TILE_TOKENS) + 1):
-        tiling = _tiling(gpu, dtype, matrix.form, matrix.rows, tiles)
+        tiling = _tiling(gpu, dtype, matrix.rows, tiles)
         counts.setdefault(tiling, tiles * _LEAST_TILE_TOKENS - 1)
     return [1, *counts.values()]
 
@@ -81,7 +77,7 @@ def linear(
     """With `activation`, the matrix is a gated one. All tensors are contiguous."""
     tokens, rows = len(x), matrix.rows
     out = x.new_empty(tokens, rows // 2 if activation else rows) if residual is None else residual
-    tiling = _tiling(gpu, x.dtype, matrix.form, rows, -(-tokens // _LEAST_TILE_TOKENS))
+    tiling = _tiling(gpu, x.dtype, rows, -(-tokens // _LEAST_TILE_TOKENS))
     _quantized_linear_kernel[(-(-tokens // tiling.tokens) * -(-rows // tiling.rows),)](
         out, *operands(x, matrix), matrix.bias, tokens,
         ADDS=residual is not None, ACTIVATION=activation, BLOCK_TOKENS=tiling.tokens,
