@@ -55,7 +55,8 @@ def try_type(model_type: str, ranks: int) -> Outcome:
             return Outcome(model_type, *_try_in(Path(name), model_type, ranks))
         except StartupError as error:
             verdict = _NATIVE if model_type in FAMILIES else _REFUSED
-            return Outcome(model_type, verdict, str(error).split("is not supported: ", 1)[-1])
+            reason = str(error).split("is not supported: ", 1)[-1].replace(f"{name}/", "")
+            return Outcome(model_type, verdict, reason)
         except Exception:
             return Outcome(model_type, _WRONG, traceback.format_exc(-4))
 
@@ -106,15 +107,14 @@ def as_markdown(outcomes: list[Outcome]) -> str:
 
     def paragraph(verdict: str, opening: str) -> list[str]:
         types = [each.model_type for each in outcomes if each.verdict == verdict]
-        return (
-            [textwrap.fill(f"{opening.format(len(types))}: {names(types)}.", 110)] if types else []
-        )
+        sentence = f"{opening.format(len(types))}: {names(types)}."
+        return [textwrap.fill(sentence, 110, break_on_hyphens=False)] if types else []
 
     by_reason = defaultdict(list)
     for each in outcomes:
         if each.verdict == _REFUSED:
             # Without the particulars, which differ from type to type.
-            by_reason[each.detail.split(" (")[0]].append(each.model_type)
+            by_reason[re.split(r" \(|(?<=json):", each.detail)[0]].append(each.model_type)
     rows = [
         f"| {why[0].upper()}{why[1:]} | {names(types)} |"
         for why, types in sorted(by_reason.items())

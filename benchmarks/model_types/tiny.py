@@ -45,7 +45,6 @@ _OPTIONAL = ("sliding_window", "q_lora_rank", "pad_token_id")
 # What a type needs besides, by the model type of a config or of one of its parts.
 _OPTIONS: dict[str, dict[str, Any]] = {
     "gemma3n_text": {
-        "layer_types": ["sliding_attention", "full_attention"] * 2,
         "num_kv_shared_layers": 2,
         "intermediate_size": 86,
         "activation_sparsity_pattern": [0.95, 0.95, 0.0, 0.0],
@@ -70,19 +69,12 @@ _OPTIONS: dict[str, dict[str, Any]] = {
     "moshi": {"sliding_window": CONTEXT_TOKENS},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
 }
-# Without which a type has no valid default config.
-_REQUIRED = {
-    "gemma4_assistant": {
-        "text_config": {"hidden_size_per_layer_input": 0, "vocab_size_per_layer_input": 0}
-    }
-}
 
 
 def tiny_config(model_type: str, **overrides: Any) -> Any:
     """`overrides` are for the language model's config."""
     config_class = transformers.CONFIG_MAPPING[model_type]
-    default = config_class(**copy.deepcopy(_REQUIRED.get(model_type, {})))
-    return config_class(**_tiny_options(default, overrides))
+    return config_class(**_tiny_options(config_class(), overrides))
 
 
 def save_tiny(folder: Path, model_type: str, **overrides: Any) -> Path:
@@ -111,15 +103,17 @@ def _tiny_options(default: Any, overrides: dict[str, Any]) -> dict[str, Any]:
     options = {
         name: _TINY[name]
         for name, value in stated.items()
-        if name in _TINY
-        and (
-            (isinstance(value, int) and (value or not name.endswith("_input")))
-            or (value is None and name not in _OPTIONAL)
-        )
+        if name in _TINY and (isinstance(value, int) or (value is None and name not in _OPTIONAL))
     }
     if "kv_lora_rank" in options:  # latent attention gives every head keys of its own
         options["num_key_value_heads"] = options.get("num_attention_heads")
         options.pop("head_dim", None)
+    # Or the rarer kinds of layer would be missing from so few.
+    if (
+        len(kinds := list(dict.fromkeys(stated.get("layer_types") or ()))) > 1
+        and "mlp" not in kinds
+    ):
+        options["layer_types"] = (kinds * _LAYERS)[: overrides.get("num_hidden_layers", _LAYERS)]
     if "is_decoder" in stated:
         options["is_decoder"] = True
     text = default.get_text_config()
