@@ -53,9 +53,10 @@ class MatrixStandIn:
 
     def apply(self, function: Callable[..., Any], arguments: list[Any]) -> Tensor:
         x, *others = arguments
-        if function is functional.linear and others[0] is self and len(self.shape) == 2:
+        is_weight = not isinstance(x, MatrixStandIn)
+        if function is functional.linear and is_weight and len(self.shape) == 2:
             bias: Tensor | None = others[1] if len(others) > 1 else None
             return self.multiply(x) if bias is None else self.multiply(x) + bias
-        if function is functional.embedding and others[0] is self:
+        if function is functional.embedding and is_weight:
             return self.look_up(x)
         raise self.refusal(f"torch.{function.__name__}")
