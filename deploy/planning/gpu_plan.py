@@ -157,7 +157,8 @@ class GpuPlan:
         if shapes.stated_ranks:
             return "no further worker of the stated size has room"
         sizes = ", ".join(map(str, shapes.config.tp_sizes()))
-        return f"the model's heads allow {sizes} ranks, and no plan with room for KV uses more"
+        limit = "heads and quantisation" if shapes.config.quantization else "heads"
+        return f"the model's {limit} allow {sizes} ranks, and no plan with room for KV uses more"
 
     def _on_pools(self) -> str:
         fit, pools = self._fit, []

@@ -49,7 +49,8 @@ def _cause(shapes: ParallelShapes) -> str:
     others = f" after other programs' {gib(used_bytes)}" if used_bytes >= 100 << 20 else ""
     stated = flags_of(settings, _stated(shapes, SHAPE + _POOLS))
     most_ranks = max(ranks for ranks in shapes.config.tp_sizes() if ranks <= len(cards))
-    heads = f", of which its heads let a worker use {most_ranks}" * (most_ranks < len(cards))
+    limit = "heads and quantisation" if shapes.config.quantization else "heads"
+    heads = f", of which its {limit} let a worker use {most_ranks}" * (most_ranks < len(cards))
     return (
         f"the model does not fit{f' with {stated}' if stated else ''}: a worker's weights take "
         f"{gib(weight_bytes(settings, shapes.config))} before steps and KV, and "

@@ -107,7 +107,7 @@ def _scan(state: Tensor, inputs: Tensor, steps: Tensor, weights: MambaWeights) -
     x, b, c = convolved.split([group.value_channels, group.state_dim, group.state_dim], 2)
     x = x.unflatten(2, (group.heads, -1))
     decays, writes = (-weights.decay_rate * steps).exp(), steps[..., None] * x
-    out = weights.skip[..., None] * x
+    out: Tensor = weights.skip[..., None] * x
     for token in range(len(x)):
         matrices.mul_(decays[token, ..., None, None])
         matrices.addcmul_(b[token, :, None, :, None], writes[token, :, :, None])

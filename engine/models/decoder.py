@@ -64,7 +64,8 @@ class Decoder(Generic[Matrix]):
             x *= self._embedding_scale
         if self._stack:
             return self._stack(x, rotations[FULL], batch, pools[FULL])
-        layer_inputs = self._layer_inputs and self._layer_inputs.forward(batch.token_ids, x)
+        embedder = self._layer_inputs
+        layer_inputs = embedder.forward(batch.token_ids, x) if embedder else None
         context = ForwardContext(batches, pools, rotations, layer_inputs)
         for layer in self._layers:
             x = layer.forward(x, context)

@@ -95,7 +95,7 @@ class MambaMixer(Generic[Matrix]):
             decay_rate=take("A_log", heads).exp(),
             step_bias=take("dt_bias", heads),
             skip=take("D", heads),
-            norm=take("norm.weight", *by_group(group.value_channels)),
+            norm=take("norm.weight", by_group(group.value_channels)[0]),
             norm_eps=norm_eps,
         )
         # Ranks with copies of one group each project a part of its output, so the sum has it once.
