@@ -17,7 +17,7 @@ _SCATTERING_ORDERS = (True, "group", "dynamic")  # actorder's others leave no tr
 
 def _fp8(stated: _Options) -> list[SchemeRule]:
     is_static = _require(stated, "activation_scheme", "dynamic", "static") == "static"
-    _require(stated, "fmt", "e4m3")
+    _require(stated, "fmt", "e4m3", "float8_e4m3fn")
     _require(stated, "expert_dtype", "fp8")
     rows, inputs = _block(stated, "weight_block_size")
     scheme = Scheme("fp8", inputs, rows, fp8_inputs=True, static_inputs=is_static)

@@ -78,6 +78,7 @@ def test_a_malformed_config_is_refused(config, stated):
         ("Llama-3.1-8B", compressed(group(["Linear"], FP8 | {"strategy": "channel"})), 9.08),
         ("Llama-3.3-70B", GPTQ | {"group_size": 128}, 39.5),
         ("Qwen3-30B-A3B", FP8_BLOCKS, 32.1),
+        ("Qwen3-30B-A3B", FP8_BLOCKS | {"fmt": "float8_e4m3fn"}, 32.1),  # as MiniMax spells it
         ("Llama-3.1-8B", compressed(kv_cache_scheme=FP8, format="dense"), 16.06),
     ],
 )
