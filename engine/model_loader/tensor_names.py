@@ -19,6 +19,12 @@ _BODY = (
     *("embeddings.", "norm_f."),  # Nemotron-H
     *("embed_tokens_per_layer.", "per_layer_model_projection.", "per_layer_projection_norm."),
 )
+# transformers fuses an expert's gate and up projection as it loads them, and renames Mixtral's.
+_STORED_EXPERTS = (
+    (r"(\.experts\.\d+)\.gate_up_proj$", r"\1.up_proj"),
+    (r"\.mlp(\.experts\.\d+)\.gate_up_proj$", r".block_sparse_moe\1.w3"),
+    (r"\.mlp(\.experts\.\d+)\.down_proj$", r".block_sparse_moe\1.w2"),
+)
 # None changes the output: buffers that follow from the config, Transformer Engine's records,
 # Qwen3-Next's head that drafts tokens, and the value heads of reinforcement learning.
 _IGNORED = re.compile(
@@ -45,4 +51,5 @@ def published_name(stored: str, prefix: str, skipped_prefixes: tuple[str, ...]) 
 def spellings(module: str) -> list[str]:
     """The names that a config may have for a module of the language model."""
     bare = _HOLDERS.sub("", module)
-    return [module, *(holder + bare for holder in _USUAL_HOLDERS)]
+    forms = dict.fromkeys([bare, *(re.sub(old, new, bare) for old, new in _STORED_EXPERTS)])
+    return [module, *(holder + form for holder in _USUAL_HOLDERS for form in forms)]

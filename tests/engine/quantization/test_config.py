@@ -86,6 +86,17 @@ def test_the_weights_of_published_models(config, model, stated, gigabytes):
     assert config(stated, model).weight_bytes("bfloat16") == pytest.approx(gigabytes * 1e9, 0.002)
 
 
+@pytest.mark.parametrize(
+    ("holder", "matrices"),
+    [("block_sparse_moe", ["w1", "w2", "w3"]), ("mlp", ["gate_proj", "up_proj", "down_proj"])],
+)
+def test_experts_are_listed_under_their_stored_names(config, holder, matrices):
+    listed = [[f"{holder}.experts.0.{matrix}" for matrix in matrices]]
+    scheme_of = config(GPTQ | {"modules_in_block_to_quantize": listed}).quantization.scheme_of
+    modules = ["mlp.experts.0.gate_up_proj", "mlp.experts.0.down_proj", "self_attn.o_proj"]
+    assert [bool(scheme_of(f"model.layers.3.{m}")) for m in modules] == [True, True, False]
+
+
 def test_the_key_that_compressed_tensors_once_wrote(config):
     assert config(compressed(W4A16), key="compression_config").quantization.rules
 
