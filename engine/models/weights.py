@@ -65,10 +65,10 @@ class WeightLoader(Generic[Matrix]):
     ) -> Weight:
         """A part of one expert's matrix in a tensor whose whole is [experts, outputs, inputs].
 
-        If `transposed`, floats are stored as [experts, inputs, outputs].
+        If `transposed`, floats and FP8 are stored as [experts, inputs, outputs].
         """
         count, out_size, in_size = shape
-        if stored := self._quantized(name, (out_size, in_size), (index, count)):
+        if stored := self._quantized(name, (out_size, in_size), (index, count), transposed):
             return stored.part(outputs, inputs)
         if not transposed:
             return self.cast(self.checkpoint.take_stack(name, shape)(index, (outputs, inputs)))
@@ -129,7 +129,11 @@ class WeightLoader(Generic[Matrix]):
         return weight, torch.cat([self.bias(name, split.size, split.held) for name, split in parts])
 
     def _quantized(
-        self, name: str, shape: tuple[int, int], in_stack: tuple[int, int] | None = None
+        self,
+        name: str,
+        shape: tuple[int, int],
+        in_stack: tuple[int, int] | None = None,
+        transposed: bool = False,
     ) -> StoredMatrix | None:
         checkpoint, config = self.checkpoint, self.quantization
         if isinstance(checkpoint, RandomCheckpoint):
@@ -137,7 +141,7 @@ class WeightLoader(Generic[Matrix]):
             drawn_as = f"{name}.{in_stack[0]}" if in_stack else name
             return random_matrix(checkpoint, drawn_as, shape, scheme) if scheme else None
         schemes = config.possible_schemes(name) if config else []
-        return find_matrix(ModuleTensors(checkpoint, name, shape, in_stack), schemes)
+        return find_matrix(ModuleTensors(checkpoint, name, shape, in_stack, transposed), schemes)
 
     def cast(self, weight: torch.Tensor) -> torch.Tensor:
         # CPU kernels widen weights as they read them, which is exact, so float32 arithmetic keeps

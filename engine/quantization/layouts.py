@@ -61,21 +61,22 @@ def _grid(tensors: ModuleTensors, scheme: Scheme) -> tuple[int, int]:
 
 def _fp8(tensors: ModuleTensors, scheme: Scheme) -> StoredMatrix:
     def read_codes(outputs: slice, inputs: slice) -> Tensor:
-        codes = tensors.read("weight", tensors.shape, _FP8, outputs, inputs).view(torch.uint8)
+        floats = tensors.read_by_output("weight", tensors.shape, _FP8, outputs, inputs)
+        codes = floats.view(torch.uint8)
         if (codes & _FP8_NAN).max() == _FP8_NAN:
             raise damaged(tensors.full_name("weight"), "a weight that is not a number")
         return codes
 
     # Despite its name, the first multiplies the codes too.
     name, outputs = tensors.first_of("weight_scale_inv", "weight_scale"), tensors.shape[0]
+    read, block_rows = tensors.read_by_output, scheme.block_rows
     shape: tuple[int, ...] = _grid(tensors, scheme)
-    block_rows = scheme.block_rows
     if scheme.group_size is None and (stored := tensors.info(name)):
         # One for the tensor, one for each row, or in a stack one each for the gate and the rest.
         count = math.prod(stored.shape)
         if count in (1, outputs) or (count == 2 and tensors.in_stack):
-            shape, block_rows = stored.shape, math.ceil(outputs / count)
-    scales = _scales(tensors, name, shape, (*FLOATS, *_POWERS_OF_TWO))
+            read, shape, block_rows = tensors.read, stored.shape, math.ceil(outputs / count)
+    scales = _as_scales(read(name, shape, (*FLOATS, *_POWERS_OF_TWO)), tensors.full_name(name))
     scales = scales.view(math.ceil(outputs / block_rows), -1).repeat_interleave(block_rows, 0)
     _drop_zero_points(tensors, "weight_zero_point", "input_zero_point")
     input_scale = _input_scale(tensors, scheme)
@@ -166,7 +167,8 @@ def _mxfp4(tensors: ModuleTensors, scheme: Scheme) -> StoredMatrix:
         pairs = slice(columns.start // 2, columns.stop // 2)
         return tensors.read("weight_packed", shape, _BYTES, rows, pairs)
 
-    scales = _scales(tensors, "weight_scale", _grid(tensors, scheme), _POWERS_OF_TWO)
+    exponents = tensors.read("weight_scale", _grid(tensors, scheme), _POWERS_OF_TWO)
+    scales = _as_scales(exponents, tensors.full_name("weight_scale"))
     return StoredMatrix(tensors.name, tensors.shape, scheme, read_codes, scales)
 
 
@@ -183,7 +185,7 @@ def _gpt_oss(tensors: ModuleTensors) -> StoredMatrix:
         blocks = tensors.read("blocks", (*grid, MXFP4_GROUP_SIZE // 2), _BYTES, rows)
         return blocks.flatten(1)[:, columns.start // 2 : columns.stop // 2]
 
-    scales = _scales(tensors, "scales", grid, _BYTES)
+    scales = _as_scales(tensors.read("scales", grid, _BYTES), tensors.full_name("scales"))
     return StoredMatrix(tensors.name, tensors.shape, MXFP4, read_codes, scales)
 
 
@@ -197,16 +199,13 @@ _READERS: dict[TensorLayout, Callable[[ModuleTensors, Scheme], StoredMatrix]] = 
 }
 
 
-def _scales(
-    tensors: ModuleTensors, name: str, shape: tuple[int, ...], types: Sequence[str]
-) -> Tensor:
+def _as_scales(scales: Tensor, name: str) -> Tensor:
     """Exponents become bfloat16, which holds each power exactly."""
-    scales = tensors.read(name, shape, types)
     if scales.element_size() > 1:
         return scales
     exponents = scales.view(torch.uint8)
     if exponents.max() > _LARGEST_EXPONENT:
-        raise damaged(tensors.full_name(name), f"a scale above {_LARGEST_EXPONENT}")
+        raise damaged(name, f"a scale above {_LARGEST_EXPONENT}")
     return (exponents.short() << _MANTISSA_BITS).clamp_(min=_LEAST_POWER).view(torch.bfloat16)
 
 

@@ -17,6 +17,8 @@ class ModuleTensors:
     shape: tuple[int, int]  # [outputs, inputs]
     # The expert's index, and how many there are.
     in_stack: tuple[int, int] | None = None
+    # Whether a stack of floats or of FP8 goes by input. The packed layouts have their own order.
+    transposed: bool = False
 
     def __contains__(self, tensor: str) -> bool:
         return self.info(tensor) is not None
@@ -41,6 +43,14 @@ class ModuleTensors:
         return self.checkpoint.read(name, (count, *shape), types, (slice(index, index + 1), *part))[
             0
         ]
+
+    def read_by_output(
+        self, tensor: str, shape: tuple[int, ...], types: Sequence[str], *part: slice
+    ) -> Tensor:
+        """`shape`, `part` and the result go by output, however the tensor is stored."""
+        if not self.transposed:
+            return self.read(tensor, shape, types, *part)
+        return self.read(tensor, shape[::-1], types, *part[::-1]).T.contiguous()
 
     def first_of(self, *tensors: str) -> str:
         """The last if it has none, so that reading reports that one as missing."""

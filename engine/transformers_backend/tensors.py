@@ -16,6 +16,7 @@ from engine.kernels.weight import Weight
 from engine.model_loader.checkpoint import FLOATS, Checkpoint
 from engine.model_loader.tensor_names import unwrapped_name
 from engine.models.weights import WeightLoader
+from engine.transformers_backend.experts import is_experts
 from engine.transformers_backend.skeleton import Skeleton
 from wire.errors import StartupError
 
@@ -44,6 +45,7 @@ class ModelTensors:
         self._names: dict[str, str] = {}  # in the checkpoint
         # For experts that are stored apart: their modules, for the gate and then the up projection.
         self._expert_modules: dict[str, list[list[str]]] = {}
+        self._flipped: set[str] = set()  # stacks of experts that transformers would transpose
         self._conversions: dict[str, _Conversion] = {}
         self._converted: dict[str, Tensor] = {}  # by the last conversion
         tied = defaultdict(list)
@@ -98,7 +100,8 @@ class ModelTensors:
         rows, columns = sizes[::-1] if is_transposed else sizes
         if (parts := self._expert_modules.get(name)) is None:
             source, shape = self._names[name], (count, rows, columns)
-            return self._load.stacked_weight(source, shape, index, outputs, inputs, is_transposed)
+            by_input = is_transposed != (name in self._flipped)
+            return self._load.stacked_weight(source, shape, index, outputs, inputs, by_input)
         part_rows, (start, stop, _) = rows // len(parts), outputs.indices(rows)
         part, first = divmod(start, part_rows)
         held = slice(first, first + stop - start)
@@ -147,7 +150,7 @@ class ModelTensors:
             elif expert := _EXPERT.fullmatch(name):
                 self._add_expert(expert[1], expert[3], source)
         for group in groups.values():
-            self._add_conversion(group)
+            self._add_conversion(group, checkpoint)
         for name, parts in self._expert_modules.items():
             if {len(modules) for modules in parts} != {count := self._slots[name].blank.shape[0]}:
                 raise StartupError(
@@ -177,11 +180,19 @@ class ModelTensors:
             )
             parts[projection == "up"].append(source.removesuffix(".weight"))
 
-    def _add_conversion(self, group: _Conversion) -> None:
+    def _add_conversion(self, group: _Conversion, checkpoint: Checkpoint) -> None:
         converter, (first_target, *_) = group.converter, group.converter.target_patterns
         steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
         stacking = [(loading.MergeModulelist, 0), (loading.Concatenate, 1)]
-        is_matrices = len(self._slots[group.first_slot].blank.shape) == 3
+        slot = self._slots[group.first_slot]
+        is_matrices = slot.blank.ndim == 3
+        if is_matrices and is_experts(slot.module) and _only_transposes(converter):
+            # Read one expert at a time, since converting copies the whole stack.
+            ((source,),) = group.sources.values()
+            self._names[slot.name], info = source, checkpoint.info(source)
+            if not (converter.operations[0].check_dims and info and info.shape == slot.blank.shape):
+                self._flipped.add(slot.name)
+            return
         if is_matrices and steps in (stacking, stacking[:1]):
             self._expert_modules[group.first_slot] = [
                 [source.removesuffix(".weight") for source in group.sources.get(pattern, [])]
@@ -215,6 +226,14 @@ class ModelTensors:
                 "correct config.json"
             )
         return self._converted[name]
+
+
+def _only_transposes(converter: Any) -> bool:
+    """Each matrix of a stack."""
+    match converter.operations:
+        case [loading.Transpose() as step]:
+            return {step.dim0 % 3, step.dim1 % 3} == {1, 2}
+    return False
 
 
 def _as_floats_name(name: str) -> str:

@@ -15,7 +15,7 @@ from engine.kernels.plain import PlainKernels
 from engine.model_loader.config_file import read_config
 from engine.model_loader.loader import LoadedModel
 from engine.runner import CpuRunner
-from tests.engine.quantization.checkpoints import FORMATS, save_pair, tensors_of
+from tests.engine.quantization.checkpoints import FORMATS, Format, save_pair, tensors_of
 from tests.engine.quantization.test_checkpoints import CountingKernels
 from tests.engine.transformers_backend.checkpoints import assert_equals_transformers, load
 from tests.generation import GREEDY, nan_pools
@@ -95,6 +95,20 @@ def test_a_quantised_checkpoint_equals_its_dequantised_copy(tmp_path, name, form
     LoadedModel(folder, Settings("tiny"), kernels := CountingKernels())
     assert kernels.held_bytes == pytest.approx(config.weight_bytes("float32"), rel=0.05)
     assert kernels.held_bytes < 0.6 * read_config(copy).weight_bytes("float32")
+
+
+def test_experts_that_are_published_transposed(tmp_path):
+    sizes = {"moe_intermediate_size": 48, "num_hidden_layers": 2}
+    source = save_tiny(tmp_path / "a", "qwen3_vl_moe", **sizes)
+    config, packers = FORMATS["fp8-block"]
+    pair = save_pair(source, tmp_path, Format(config, {".*visual": None} | packers))
+    for folder in pair:
+        tensors = {
+            name: tensor.mT.contiguous() if ".experts." in name else tensor
+            for name, tensor in tensors_of(folder).items()
+        }
+        published = save_copy(folder, tmp_path / f"published-{folder.name}", tensors, {})
+        assert_equals_transformers(published, 2, pair[1])
 
 
 def test_gpt_oss_with_its_sinks_and_mxfp4(quantised_model):
