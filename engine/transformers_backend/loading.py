@@ -10,6 +10,7 @@ from torch import Tensor
 
 from engine.batch import Batch, BatchRow
 from engine.models.config import ModelConfig
+from engine.models.key_bias import is_large
 from engine.models.weights import WeightLoader
 from engine.transformers_backend.findings import Findings
 from engine.transformers_backend.network import TransformersNetwork
@@ -17,7 +18,7 @@ from engine.transformers_backend.probe import probe
 from engine.transformers_backend.reader import refusing
 from engine.transformers_backend.reference import reference_logits
 from engine.transformers_backend.sharding import linear_parts
-from engine.transformers_backend.skeleton import Skeleton
+from engine.transformers_backend.skeleton import Skeleton, is_norm
 from engine.transformers_backend.tensors import ModelTensors
 from kvstore.memory.layout import FP8, Layout
 from kvstore.memory.page_ids import FULL
@@ -53,6 +54,12 @@ def load_network(
 
     found, skeleton = probe_with({}), build(device)
     tensors = ModelTensors(build(_CPU), found.used_slots, load)
+    if layouts[FULL].dtype == FP8 and (bias := _large_key_bias(skeleton, found, tensors)):
+        raise StartupError(
+            f"--kv-cache-dtype fp8 does not suit {architecture} on the transformers back end: "
+            f"{bias} is so large that rounding would leave little else of the keys; leave that "
+            "flag out"
+        )
     generator = torch.Generator().manual_seed(0)
     count = min(_CHECKED_TOKENS, context_tokens)
     token_ids = torch.randint(config.vocab_size, (count,), generator=generator)
@@ -86,6 +93,26 @@ def load_network(
     if load.shard.rank == 0:
         _log.info("%s", config.transformers.notice)
     return network
+
+
+def _large_key_bias(skeleton: Skeleton, found: Findings, tensors: ModelTensors) -> str | None:
+    """The name of one that a native family would keep out of the pool.
+
+    A short prompt's logits need not show the loss. Of a fused projection every head counts, since
+    models order those as they like.
+    """
+    for call in found.calls:
+        children = dict(skeleton.modules[call.module_name].named_children())
+        if any(map(is_norm, children.values())):  # which takes the key with its bias
+            continue
+        for child in children:
+            if (name := f"{call.module_name}.{child}.bias") not in found.used_slots:
+                continue
+            heads, rest = divmod(skeleton.slots[name].blank.numel(), call.key_dim)
+            has_keys = child.startswith("k") or heads == call.heads + 2 * call.kv_heads
+            if has_keys and not rest and is_large(tensors.whole(name).view(heads, -1)):
+                return name
+    return None
 
 
 def _first_logits(

@@ -12,6 +12,7 @@ from deploy.config.validation import check_against_model
 from engine.model_loader.config_file import read_config
 from tests.engine.quantization.checkpoints import tensors_of
 from tests.engine.transformers_backend.checkpoints import load
+from tests.models import save_model_with_large_keys
 from tests.mxfp4 import save_copy
 from wire.errors import StartupError
 from wire.settings import Settings
@@ -73,9 +74,19 @@ def test_keys_that_fp8_cannot_hold(tiny_type, tmp_path):
     folder = tiny_type("gpt2")
     load(folder, kv_cache_dtype="fp8")
     tensors = tensors_of(folder)
-    tensors["transformer.h.0.attn.c_attn.bias"][64:128] *= 1000
-    with pytest.raises(StartupError, match="--kv-cache-dtype fp8 does not suit"):
+    tensors["transformer.h.0.attn.c_attn.weight"][:, 128:] *= 1e5
+    with pytest.raises(StartupError, match="--kv-cache-dtype fp8 does not suit.*logits are far"):
+        load(save_copy(folder, tmp_path / "large", tensors, {}), kv_cache_dtype="fp8")
+    tensors["transformer.h.0.attn.c_attn.bias"][64:128] = 5
+    with pytest.raises(StartupError, match=r"fp8 does not suit.*h\.0\.attn\.c_attn\.bias is so"):
         load(save_copy(folder, tmp_path / "biased", tensors, {}), kv_cache_dtype="fp8")
+
+
+def test_a_large_key_bias_is_refused_only_under_fp8(tmp_path):
+    folder = save_model_with_large_keys(tmp_path)
+    load(folder, model_impl="transformers")
+    with pytest.raises(StartupError, match=r"0\.self_attn\.k_proj\.bias is so large.*flag out"):
+        load(folder, 2, model_impl="transformers", kv_cache_dtype="fp8")
 
 
 @pytest.mark.parametrize("model_type", ["mine", "gpt2"])
