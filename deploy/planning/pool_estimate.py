@@ -37,7 +37,8 @@ def step_bytes(settings: Settings, config: ModelConfig, ranks: int) -> int:
     tokens = PoolCosts(settings, config, on_gpus=True).chunk_tokens + settings.max_running_requests
     logits = _LOGITS_COPIES * settings.max_running_requests * config.vocab_size
     activation_bytes = tokens * token_values * DTYPE_BYTES[dtype] + logits * DTYPE_BYTES["float32"]
-    return _PROCESS_BYTES + _NCCL_BYTES * (ranks > 1) + activation_bytes
+    table_bytes = config.key_bias_bytes(settings, ranks)
+    return _PROCESS_BYTES + _NCCL_BYTES * (ranks > 1) + activation_bytes + table_bytes
 
 
 def pool_tokens(

@@ -48,8 +48,9 @@ def rank_bytes(
 
 
 def _model_bytes(settings: Settings, config: ModelConfig, role: Role) -> int:
-    dtype = config.dtype(settings)
-    return config.weight_bytes(dtype, settings.ranks(role)) + RANK_OVERHEAD_BYTES
+    ranks = settings.ranks(role)
+    weight_bytes = config.weight_bytes(config.dtype(settings), ranks)
+    return weight_bytes + config.key_bias_bytes(settings, ranks) + RANK_OVERHEAD_BYTES
 
 
 class NodeMemory:

@@ -144,6 +144,15 @@ class ModelConfig:
             for module, count in weights.items()
         )
 
+    def key_bias_bytes(self, settings: Settings, ranks: int) -> int:
+        """The most that a rank's tables under FP8 take. Only the weights show who needs one."""
+        if settings.kv_cache_dtype != "fp8" or not self.arch.qkv_bias or self.arch.head_norm:
+            return 0
+        shapes = (self.kv_shape(each) for each in self.layer_components.values() if each != STATE)
+        values = sum(len(Shard(0, ranks).kv_heads(heads)) * dim for heads, dim in shapes)
+        positions = settings.max_model_len or self.max_positions
+        return positions * values * DTYPE_BYTES[self.dtype(settings)]
+
     def page_layout(self, settings: Settings) -> PageLayout:
         """That of `full`, which has no layers, and so no bytes, if every layer has a window."""
         dtype = FP8 if settings.kv_cache_dtype == "fp8" else self.dtype(settings)

@@ -5,12 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
+from deploy.resources.node_memory import rank_bytes
 from engine.batch import Scoring
 from engine.kernels import fp8_kv
 from engine.kernels.plain import PlainKernels
 from engine.kernels.select import best_kernels
 from engine.model_loader.loader import LoadedModel
-from engine.models import key_bias
+from engine.models import attention, key_bias
 from engine.runner import CpuRunner
 from kvstore.memory.page_ids import STATE
 from tests.generation import nan_pools, row_of
@@ -59,6 +60,17 @@ def test_a_large_key_bias_costs_no_accuracy(tmp_path, monkeypatch):
     errors = [logprob_error(folder, *each) for each in [(), (PlainKernels(),), (None, 2)]]
     monkeypatch.setattr(key_bias, "_LARGE_RMS", 1e9)
     assert max(errors) < 0.03 < logprob_error(folder) / 5
+
+
+def test_the_memory_check_counts_a_table_for_every_layer_with_a_bias(tiny_model, monkeypatch):
+    monkeypatch.setattr(key_bias, "_LARGE_RMS", 0.0)
+    tables = []
+    monkeypatch.setattr(
+        attention, "bias_table", lambda *args: tables.append(key_bias.bias_table(*args))
+    )
+    config = LoadedModel(tiny_model("qwen2"), SETTINGS, PlainKernels()).config
+    usual, fp8 = (rank_bytes(s, config, "decode", 0, 0, False) for s in (Settings("m"), SETTINGS))
+    assert fp8 - usual == sum(table.nbytes for table in tables) > 0
 
 
 @pytest.mark.parametrize("dim", [64, 80, 96, 128])

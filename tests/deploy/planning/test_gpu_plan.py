@@ -153,6 +153,13 @@ def test_no_plan_is_one_line_with_the_nearest_thing_that_works(model, gpus, opti
         plan(model, gpus, **options)
 
 
+def test_fp8_kv_leaves_room_for_the_tables_of_a_key_bias():
+    usual, fp8 = (plan("Qwen2.5-7B", "H100", kv_cache_dtype=kv).to_json() for kv in ("auto", "fp8"))
+    # A context's keys in 16 bits are as large as its keys and values in FP8.
+    expected = 2 * usual["decode_cache_tokens"] - 32768
+    assert fp8["decode_cache_tokens"] == pytest.approx(expected, rel=1e-3)
+
+
 def test_fp8_kv_doubles_the_pools():
     usual, fp8 = (plan(B8, "H100", kv_cache_dtype=kv).to_json() for kv in ("auto", "fp8"))
     assert fp8["decode_cache_tokens"] == pytest.approx(2 * usual["decode_cache_tokens"], rel=1e-3)
