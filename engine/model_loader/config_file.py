@@ -95,7 +95,9 @@ def _choose(hf: Any, source: bytes, model_impl: ModelImpl) -> ModelConfig:
 
 
 def _checkpoint_dtype(hf: Any) -> str:
-    if (dtype := str(hf.dtype).removeprefix("torch.")) in ("float32", "bfloat16", "float16"):
+    # Qwen3.5's published configs name it only in text_config.
+    stated = hf.dtype or hf.get_text_config().dtype
+    if (dtype := str(stated).removeprefix("torch.")) in ("float32", "bfloat16", "float16"):
         return dtype
     # GPT-OSS's published configs name no type. What is not quantised in them is bfloat16.
     return "bfloat16" if getattr(hf, "quantization_config", None) else "float32"

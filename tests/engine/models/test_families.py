@@ -230,6 +230,11 @@ def test_the_published_config_of_gemma_3_12b(tmp_path):
     assert config.weight_bytes(config.checkpoint_dtype) == pytest.approx(2 * 11.77e9, rel=0.01)
 
 
+def test_qwen3_5s_published_configs_state_the_type_only_for_the_text_model(tmp_path):
+    config = config_from(tmp_path, {"model_type": "qwen3_5", "text_config": {"dtype": "bfloat16"}})
+    assert config.checkpoint_dtype == "bfloat16"
+
+
 def test_the_published_config_of_gpt_oss_20b(tmp_path):
     yarn = {"factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
     fields = {
