@@ -63,7 +63,11 @@ def transformers_config(
         shapes = {name: _one_shape(found.calls, name) for name in (FULL, WINDOW)}
         arch = _options(found, shapes[WINDOW])
         layer_matrices, tables, is_tied = _sizes(skeleton, found)
-    content = json.dumps(json.loads(source), sort_keys=True).encode()
+    stated = json.loads(source)
+    # Mistral Small 3 stores a head of its own, although the default of its outer config ties it.
+    text_ties = getattr(hf.get_text_config(), "tie_word_embeddings", True)
+    is_tied = is_tied and bool(stated.get("tie_word_embeddings", text_ties))
+    content = json.dumps(stated, sort_keys=True).encode()
     identity = f"transformers {transformers.__version__} {hashlib.sha256(content).hexdigest()}"
     inexact = tuple(sorted(found.inexact_functions))
     kv_heads, head_dim = shapes[FULL] or shapes[WINDOW] or (0, 0)

@@ -137,6 +137,17 @@ def test_gpt_2_as_it_is_published(tiny_type, tmp_path):
     assert_equals_transformers(save_copy(folder, tmp_path / "bare", tensors, {}), 1, folder)
 
 
+def test_mistral_small_has_its_own_head_although_its_config_is_silent(tiny_type, tmp_path):
+    tensors = tensors_of(tiny_type("mistral3"))
+    tensors["language_model.lm_head.weight"] = torch.randn(300, 64) / 10
+    folder = save_copy(tiny_type("mistral3"), tmp_path / "small", tensors, {})
+    fields = json.loads((folder / "config.json").read_text())
+    del fields["tie_word_embeddings"], fields["text_config"]["tie_word_embeddings"]
+    (folder / "config.json").write_text(json.dumps(fields))
+    own, tied = assert_equals_transformers(folder).config, read_config(tiny_type("mistral3"))
+    assert own.weight_bytes("float32") - tied.weight_bytes("float32") == 300 * 64 * 4
+
+
 @pytest.mark.parametrize("family", ["qwen2", "qwen3-moe", "gemma3"])
 def test_its_sizes_are_those_of_the_native_family(tiny_model, family):
     native, other = (read_config(tiny_model(family), impl) for impl in ("native", "transformers"))
