@@ -16,7 +16,7 @@ from router.output_parsing.formats import CALL_FORMATS, REASONING_FORMATS
 from router.text.chat_template import TemplateError, render
 from router.text.control_tokens import ControlTokens, Marking
 from wire.errors import StartupError
-from wire.generation import stated_end_token_ids
+from wire.generation import read_json, stated_end_token_ids
 
 REPLACEMENT_MARK = "\N{REPLACEMENT CHARACTER}"
 
@@ -46,6 +46,15 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _BYTE_OF_CHAR = {char: byte for byte, char in bytes_to_unicode().items()}
 
 
+def _processors_template(folder: Path) -> str | None:
+    """Some multimodal checkpoints, such as Mistral Small 3.1, have theirs only in this file."""
+    path = folder / "chat_template.json"
+    template = read_json(path).get("chat_template")
+    if not isinstance(template, str | None):
+        raise StartupError(f"chat_template in {path} should be text; or pass --chat-template")
+    return template
+
+
 class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         """`chat_template` is text, and takes the place of the model's."""
@@ -64,6 +73,8 @@ class Tokenizer:
         self.end_token_ids = frozenset(stated_end_token_ids(folder) | own_end)
         if chat_template is not None:
             self._hf.chat_template = chat_template
+        elif not self._hf.chat_template:
+            self._hf.chat_template = _processors_template(folder)
         added = self.backend.get_added_tokens_decoder()
         vocab: dict[str, int] = self.backend.get_vocab()
         plain = {piece: id_ for piece, id_ in vocab.items() if id_ not in added}

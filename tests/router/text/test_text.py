@@ -165,6 +165,13 @@ def test_chat_needs_a_template(sentencepiece):
     assert raised.value.status == 400
 
 
+@pytest.mark.parametrize(("own", "expected"), [(None, b"p"), ("t", b"t")])
+def test_the_processors_template_serves_if_the_tokenizer_has_none(tmp_path, own, expected):
+    save_sentencepiece(tmp_path, chat_template=own)
+    (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": "p"}))
+    assert Tokenizer(tmp_path).encode_chat(MESSAGES, {}, 100)[-1:] == byte_ids(expected)
+
+
 def test_end_tokens_come_from_every_file(tmp_path):
     assert Tokenizer(save_sentencepiece(tmp_path)).end_token_ids == {1}
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 8]}))
