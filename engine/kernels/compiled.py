@@ -70,6 +70,7 @@ class Compiled(Protocol):
         tokens: int,
         heads: int,
         norm: tuple[int, int, float],
+        is_normed: bool,
         /,
     ) -> None: ...
 

@@ -93,12 +93,14 @@ class Kernels(Protocol[Matrix]):
         batch: Batch,
         pool: Tensor,
         layer: int,
+        is_normed: bool = False,
     ) -> Tensor:
         """Writes keys and values to the pool, and returns the queries as [tokens, heads * dim].
 
         `qkv` is [tokens, (heads + 2 * KV heads) * dim], and may be overwritten. RoPE pairs element
-        i with i + dim / 2. With an FP8 pool and no `norm`, queries and keys are then spread, so
-        `attend` needs queries that come from here.
+        i with i + dim / 2. With an FP8 pool, queries and keys are then spread, so `attend` needs
+        queries that come from here. Those with a `norm` are not, and nor are those that the caller
+        has normalised, which it says by `is_normed`.
         """
 
     def attend(

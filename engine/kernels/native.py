@@ -239,6 +239,7 @@ class NativeKernels:
         batch: Batch,
         pool: Tensor,
         layer: int,
+        is_normed: bool = False,
     ) -> Tensor:
         fields = _pool_fields(pool, layer)
         kv_heads, dim = fields[3], fields[6]
@@ -258,6 +259,7 @@ class NativeKernels:
             (0, 0, 0.0)
             if norm is None
             else (_address(norm.query_weight, dim), _address(norm.key_weight, dim), norm.eps),
+            is_normed,
         )
         return queries
 

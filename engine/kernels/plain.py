@@ -100,6 +100,7 @@ class PlainKernels:
         batch: Batch,
         pool: Tensor,
         layer: int,
+        is_normed: bool = False,
     ) -> Tensor:
         _, kv_heads, _, _, page_size, head_dim = pool.shape
         heads = qkv.unflatten(1, (-1, head_dim))
@@ -109,7 +110,7 @@ class PlainKernels:
             keys = self.rms_norm(keys, norm.key_weight, norm.eps)
         queries, keys = rotate(queries, rotation), rotate(keys, rotation)
         if pool.dtype == fp8_kv.DTYPE:
-            if norm is None:
+            if norm is None and not is_normed:
                 queries, keys = fp8_kv.spread(queries), fp8_kv.spread(keys)
             keys, values = fp8_kv.saturate(keys), fp8_kv.saturate(values)
         pages, offsets = batch.slots // page_size, batch.slots % page_size

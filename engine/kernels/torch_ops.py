@@ -36,9 +36,16 @@ def add_parts(parts: Tensor) -> Tensor:
 
 
 def rotate_and_store(
-    qkv: Tensor, rotation: Rotation, norm: HeadNorm | None, batch: Batch, pool: Tensor, layer: int
+    qkv: Tensor,
+    rotation: Rotation,
+    norm: HeadNorm | None,
+    batch: Batch,
+    pool: Tensor,
+    layer: int,
+    is_normed: bool = False,
 ) -> Tensor:
-    return _PLAIN.rotate_and_store(qkv.float(), rotation, norm, batch, pool, layer).to(qkv.dtype)
+    queries = _PLAIN.rotate_and_store(qkv.float(), rotation, norm, batch, pool, layer, is_normed)
+    return queries.to(qkv.dtype)
 
 
 def attend(

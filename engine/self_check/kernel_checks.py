@@ -96,7 +96,8 @@ class KernelCheck:
         norm: HeadNorm | None,
         _: Batch,
         pool: Tensor,
-        *__: int,
+        __: int,
+        is_normed: bool = False,
     ) -> None:
         page_size = pool.shape[-2]
 
@@ -104,7 +105,8 @@ class KernelCheck:
             pages = range(pages_for(len(qkv) + 3, page_size))[::-1]
             batch = self._batch([BatchRow([0] * len(qkv), 3, pages, None)], page_size)
             own = pool.new_zeros(len(pages), pool.shape[1], _LAYERS, *pool.shape[3:])
-            queries = kernel(qkv, Rotation(angles.cos(), angles.sin()), norm, batch, own, _LAYER)
+            turns = Rotation(angles.cos(), angles.sin())
+            queries = kernel(qkv, turns, norm, batch, own, _LAYER, is_normed)
             stored = own[batch.slots // page_size, :, :, :, batch.slots % page_size]
             return torch.cat([queries, stored.flatten(1).to(qkv.dtype)], 1)
 

@@ -99,7 +99,7 @@ def _calls_of(
 
 
 def _shapes(value: object) -> Hashable:
-    if isinstance(value, QuantizedForm | str):
+    if isinstance(value, QuantizedForm | str | bool):
         return value
     if isinstance(value, tuple):
         return tuple(map(_shapes, value))

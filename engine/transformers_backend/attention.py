@@ -6,15 +6,17 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AttentionInterface
 
 from engine.batch import Batch
+from engine.kernels import fp8_kv
 from engine.kernels.interface import Kernels, Rotation
 from engine.tp.collectives import Collectives
 from engine.transformers_backend.llama4 import query_temperature
 from engine.transformers_backend.masks import Reach
+from engine.transformers_backend.skeleton import is_norm
 from kvstore.memory.page_ids import FULL, WINDOW
 
 # No function for masks has this name, so transformers makes none.
@@ -39,6 +41,11 @@ def attending_with(attend: Attend) -> Iterator[None]:
         yield
     finally:
         _attend.reset(token)
+
+
+def has_key_norm(module: nn.Module) -> bool:
+    children = module.named_children()
+    return any(name.startswith(("k_", "key_")) and is_norm(child) for name, child in children)
 
 
 class AttentionCall(NamedTuple):
@@ -124,7 +131,8 @@ class PagedStep:
         sinks = None if s_aux is None else s_aux.flatten()[held.start : held.stop].float()
 
         rotation, (window_tokens, chunked) = self._no_rotations[component], call.reach
-        queries = self._kernels.rotate_and_store(qkv, rotation, None, batch, pool, layer)
+        is_normed = pool.dtype == fp8_kv.DTYPE and has_key_norm(module)
+        queries = self._kernels.rotate_and_store(qkv, rotation, None, batch, pool, layer, is_normed)
         out = self._kernels.attend(
             queries, batch, pool, layer, window_tokens, sinks, softcap, chunked
         ).view(tokens, 1, -1, dim)

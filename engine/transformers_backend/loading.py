@@ -12,13 +12,14 @@ from engine.batch import Batch, BatchRow
 from engine.models.config import ModelConfig
 from engine.models.key_bias import is_large
 from engine.models.weights import WeightLoader
+from engine.transformers_backend.attention import has_key_norm
 from engine.transformers_backend.findings import Findings
 from engine.transformers_backend.network import TransformersNetwork
 from engine.transformers_backend.probe import probe
 from engine.transformers_backend.reader import refusing
 from engine.transformers_backend.reference import reference_logits
 from engine.transformers_backend.sharding import linear_parts
-from engine.transformers_backend.skeleton import Skeleton, is_norm
+from engine.transformers_backend.skeleton import Skeleton
 from engine.transformers_backend.tensors import ModelTensors
 from kvstore.memory.layout import FP8, Layout
 from kvstore.memory.page_ids import FULL
@@ -102,10 +103,10 @@ def _large_key_bias(skeleton: Skeleton, found: Findings, tensors: ModelTensors) 
     models order those as they like.
     """
     for call in found.calls:
-        children = dict(skeleton.modules[call.module_name].named_children())
-        if any(map(is_norm, children.values())):  # which takes the key with its bias
+        module = skeleton.modules[call.module_name]
+        if has_key_norm(module):  # which takes the key with its bias
             continue
-        for child in children:
+        for child, _ in module.named_children():
             if (name := f"{call.module_name}.{child}.bias") not in found.used_slots:
                 continue
             heads, rest = divmod(skeleton.slots[name].blank.numel(), call.key_dim)

@@ -14,8 +14,10 @@ from engine.model_loader.loader import LoadedModel
 from engine.models import attention, key_bias
 from engine.runner import CpuRunner
 from kvstore.memory.page_ids import STATE
+from tests.engine.quantization.checkpoints import tensors_of
 from tests.generation import nan_pools, row_of
 from tests.models import FAMILIES, random_prompt, reference_logprobs, save_model_with_large_keys
+from tests.mxfp4 import save_copy
 from tests.ranks import Ranks
 from wire.settings import Settings
 
@@ -23,11 +25,11 @@ PROMPT = random_prompt(0, 100)
 SETTINGS = Settings("tiny", kv_cache_dtype="fp8")
 
 
-def logprob_error(folder, kernels=None, ranks=1):
+def logprob_error(folder, kernels=None, ranks=1, settings=SETTINGS):
     """The mean, over a prompt's tokens."""
 
     def load(collectives):
-        model = LoadedModel(folder, SETTINGS, kernels or best_kernels(1), collectives=collectives)
+        model = LoadedModel(folder, settings, kernels or best_kernels(1), collectives=collectives)
         return CpuRunner(model, nan_pools(model))
 
     runner = Ranks(ranks, load)
@@ -60,6 +62,18 @@ def test_a_large_key_bias_costs_no_accuracy(tmp_path, monkeypatch):
     errors = [logprob_error(folder, *each) for each in [(), (PlainKernels(),), (None, 2)]]
     monkeypatch.setattr(key_bias, "_LARGE_RMS", 1e9)
     assert max(errors) < 0.03 < logprob_error(folder) / 5
+
+
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
+def test_large_weights_in_the_norm_of_keys_cost_no_accuracy(tiny_model, tmp_path, model_impl):
+    tensors = tensors_of(tiny_model("qwen3"))
+    for name, tensor in tensors.items():
+        if name.endswith(("q_norm.weight", "k_norm.weight")):  # which leaves every score as it is
+            tensor.view(2, -1)[:, -1] *= 20 if "k_norm" in name else 1 / 20
+    folder = save_copy(tiny_model("qwen3"), tmp_path / "a", tensors, {})
+    settings = replace(SETTINGS, model_impl=model_impl)
+    for kernels in (None, PlainKernels()):
+        assert logprob_error(folder, kernels, settings=settings) < 0.03
 
 
 def test_the_memory_check_counts_a_table_for_every_layer_with_a_bias(tiny_model, monkeypatch):

@@ -119,13 +119,13 @@ def rope_inputs(shape, tokens):
     return qkv, Rotation(angles.cos(), angles.sin())
 
 
-def rotate_and_store(qkv, rotation, norm, batch, pool):
+def rotate_and_store(qkv, rotation, norm, batch, pool, is_normed=False):
     device = pool.device
     if norm is not None:
         norm = HeadNorm(norm.query_weight.to(device), norm.key_weight.to(device), norm.eps)
     rotation = Rotation(rotation.cos.to(device), rotation.sin.to(device))
     return TritonKernels(qkv.dtype).rotate_and_store(
-        qkv.to(device), rotation, norm, moved(batch, device), pool, LAYER
+        qkv.to(device), rotation, norm, moved(batch, device), pool, LAYER, is_normed
     )
 
 
@@ -261,17 +261,23 @@ def test_attend_in_fp8_and_with_caps_and_chunks(
     assert_near(actual, PLAIN.attend(queries.float(), batch, pool, *options, bias), slack=2)
 
 
-@pytest.mark.parametrize(("shape", "normed"), [(EXACT, False), (USUAL, False), (GPT_OSS, True)])
+@pytest.mark.parametrize(
+    ("shape", "normed"), [(EXACT, False), (USUAL, False), (GPT_OSS, True), (EXACT, "before")]
+)
 def test_rotate_and_store_in_fp8(device, shape, normed):
     rows, pages = scattered_rows([(0, 1), (13, 4)], shape.page_size)
     batch = Batch.of(rows, shape.page_size)
     qkv, rotation = rope_inputs(shape, len(batch.slots))
-    norm = HeadNorm(torch.randn(shape.dim), torch.randn(shape.dim), 1e-2) if normed else None
+    norm = (
+        HeadNorm(torch.randn(shape.dim), torch.randn(shape.dim), 1e-2) if normed is True else None
+    )
+    is_normed = normed == "before"
     expected = torch.ones(pages, shape.kv_heads, LAYERS, 2, shape.page_size, shape.dim).to(FP8)
     pool = expected.to(device, copy=True)
-    queries = rotate_and_store(qkv, rotation, norm, batch, pool)
+    queries = rotate_and_store(qkv, rotation, norm, batch, pool, is_normed)
     assert_near(
-        queries, PLAIN.rotate_and_store(qkv.float(), rotation, norm, batch, expected, LAYER)
+        queries,
+        PLAIN.rotate_and_store(qkv.float(), rotation, norm, batch, expected, LAYER, is_normed),
     )
     assert_close(pool.cpu().float(), expected.float(), atol=2**-9, rtol=2**-3)
 

@@ -164,7 +164,7 @@ def test_fp8_kv_raises_no_false_alarm_and_hides_no_fault(tmp_path, gpu, monkeypa
 
     def wrong_pool(*args, sound=TritonKernels.rotate_and_store):
         queries = sound(*args)
-        args[-2].view(torch.uint8).bitwise_xor_(0x08)  # twice or half the size
+        args[-3].view(torch.uint8).bitwise_xor_(0x08)  # twice or half the size
         return queries
 
     monkeypatch.setattr(TritonKernels, "rotate_and_store", wrong_pool)

@@ -94,6 +94,7 @@ typedef struct {
     int64_t tokens, heads;
     const float *query_weight, *key_weight;  // both NULL where heads have no norm
     float eps;
+    int is_normed;  // whether the caller has normalised the heads
 } Rotate;
 
 // What attention adds to the keys that it reads, as in interface.py.

@@ -119,11 +119,11 @@ static PyObject *py_rotate_and_store(PyObject *Py_UNUSED(module), PyObject *args
     Team *team;
     Rotate call;
     Status status;
-    if (!PyArg_ParseTuple(args, "O&" POOL_FORMAT "O&O&O&O&O&ll(O&O&f)", to_team, &team,
+    if (!PyArg_ParseTuple(args, "O&" POOL_FORMAT "O&O&O&O&O&ll(O&O&f)p", to_team, &team,
                           POOL_FIELDS(call.pool), ADDRESS(call.qkv), ADDRESS(call.queries),
                           ADDRESS(call.cos), ADDRESS(call.sin), ADDRESS(call.slots), &call.tokens,
                           &call.heads, ADDRESS(call.query_weight), ADDRESS(call.key_weight),
-                          &call.eps))
+                          &call.eps, &call.is_normed))
         return NULL;
     WITHOUT_GIL(status = rotate_and_store(team, &call));
     return result(status, "a slot is outside the pool");

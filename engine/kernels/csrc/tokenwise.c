@@ -48,7 +48,7 @@ INLINE void rotate(const Rotate *call, int64_t token, float *head, const float *
         store_some(out + i, low * cos - high * sin, count);
         store_some(out + half + i, high * cos + low * sin, count);
     }
-    if (call->pool.dtype == FLOAT8 && !norm_weight) spread(out, 2 * half);
+    if (call->pool.dtype == FLOAT8 && !norm_weight && !call->is_normed) spread(out, 2 * half);
 }
 
 INLINE void write_head(Dtype dtype, char *to, const float *head, int64_t dim) {

@@ -90,9 +90,12 @@ class TritonKernels:
         batch: Batch,
         pool: Tensor,
         layer: int,
+        is_normed: bool = False,
     ) -> Tensor:
         self._check_pool(pool, layer)
-        return rope.rotate_and_store(qkv.contiguous(), rotation, norm, batch.slots, pool, layer)
+        return rope.rotate_and_store(
+            qkv.contiguous(), rotation, norm, batch.slots, pool, layer, is_normed
+        )
 
     def attend(
         self,

@@ -12,7 +12,13 @@ _BLOCK_HEADS = 16
 
 
 def rotate_and_store(
-    qkv: Tensor, rotation: Rotation, norm: HeadNorm | None, slots: Tensor, pool: Tensor, layer: int
+    qkv: Tensor,
+    rotation: Rotation,
+    norm: HeadNorm | None,
+    slots: Tensor,
+    pool: Tensor,
+    layer: int,
+    is_normed: bool,
 ) -> Tensor:
     _, kv_heads, _, _, page_size, head_dim = pool.shape
     tokens, all_heads = qkv.shape[0], qkv.shape[1] // head_dim
@@ -38,7 +44,7 @@ def rotate_and_store(
         HEAD_DIM=head_dim,
         BLOCK_HEADS=_BLOCK_HEADS,
         BLOCK_PAIRS=triton.next_power_of_2(head_dim // 2),
-        SPREAD_STAGES=fp8_kv.spread_stages(head_dim),
+        SPREAD_STAGES=0 if norm or is_normed else fp8_kv.spread_stages(head_dim),
         SPREAD_SCALE=fp8_kv.spread_scale(head_dim),
         enable_fp_fusion=True,
     )
@@ -92,7 +98,7 @@ def _rotate_and_store_kernel(
         low *= scale * _either(is_query, query_weight, key_weight, pairs, in_head)
         high *= scale * _either(is_query, query_weight, key_weight, pairs + HALF, in_head)
     low, high = low * cos - high * sin, high * cos + low * sin
-    if IS_FP8 and query_weight is None:
+    if IS_FP8 and SPREAD_STAGES > 0:
         low, high = spread(low, high, HALF, SPREAD_STAGES, SPREAD_SCALE)
     low, high = tl.where(is_value, raw_low, low), tl.where(is_value, raw_high, high)
     new_low, new_high = low.to(qkv.dtype.element_ty), high.to(qkv.dtype.element_ty)

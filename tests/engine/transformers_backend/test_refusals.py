@@ -75,7 +75,7 @@ def test_keys_that_fp8_cannot_hold(tiny_type, tmp_path):
     load(folder, kv_cache_dtype="fp8")
     tensors = tensors_of(folder)
     tensors["transformer.h.0.attn.c_attn.weight"][:, 128:] *= 1e5
-    with pytest.raises(StartupError, match="--kv-cache-dtype fp8 does not suit.*logits are far"):
+    with pytest.raises(StartupError, match=r"--kv-cache-dtype fp8 does not suit.*logits are far"):
         load(save_copy(folder, tmp_path / "large", tensors, {}), kv_cache_dtype="fp8")
     tensors["transformer.h.0.attn.c_attn.bias"][64:128] = 5
     with pytest.raises(StartupError, match=r"fp8 does not suit.*h\.0\.attn\.c_attn\.bias is so"):
