@@ -26,6 +26,8 @@ def show_plan(
     warnings = plan.warnings()
     if warning := unequal_ranks(plan.applied_to(settings)):
         warnings.append(warning)
+    if config.transformers:
+        warnings.append(config.transformers.notice)
     if settings.ray_address:
         warnings.append("with --ray-address serve makes no plan, so give it the plan's flags")
     elif settings.device == "cpu":

@@ -273,6 +273,8 @@ def test_the_command_takes_flags_variables_and_keys_as_serve_does(tmp_path):
     assert run("--gpus=8xH100", keys="decode:", KVRELAY_DECODE="")["decode"] == 4
     assert "not exact" in run("--gpus=8xH100", "--prefill-tp=2", "--decode-tp=4")["warnings"][0]
     assert "makes no plan" in run("--gpus=8xH100", keys="ray-address: h:1")["warnings"][0]
+    [notice] = run("--gpus=8xH100", "--model-impl=transformers")["warnings"]
+    assert notice == "LlamaForCausalLM runs on the transformers back end"
     with pytest.raises(StartupError, match="--decode-tp 3 does not suit"):
         run("--gpus=8xH100", "--decode-tp=3")
     with pytest.raises(StartupError, match=r"no GPU here.*--gpus 8xH100"):
