@@ -46,6 +46,16 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _BYTE_OF_CHAR = {char: byte for byte, char in bytes_to_unicode().items()}
 
 
+def _refuse_tekken_alone(folder: Path) -> None:
+    """transformers' conversion of it would leave out a prompt's first token, <s>."""
+    names = ("tekken.json", "tokenizer.json", "tokenizer.model")
+    if [name for name in names if (folder / name).exists()] == ["tekken.json"]:
+        raise StartupError(
+            f"No usable tokenizer in {folder}: it has only Mistral's tekken.json; serve a copy of "
+            "the model that has tokenizer.json, tokenizer_config.json and a chat template"
+        )
+
+
 def _processors_template(folder: Path) -> str | None:
     """Some multimodal checkpoints, such as Mistral Small 3.1, have theirs only in this file."""
     path = folder / "chat_template.json"
@@ -59,9 +69,11 @@ class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         """`chat_template` is text, and takes the place of the model's."""
         self.folder = folder
+        _refuse_tekken_alone(folder)
         try:
+            # Where mistral-common is installed, its own tokenizer would be chosen for tekken.json.
             self._hf: Any = AutoTokenizer.from_pretrained(
-                folder, local_files_only=True, trust_remote_code=False
+                folder, local_files_only=True, trust_remote_code=False, mistral_format=False
             )
             self.backend: Any = self._hf.backend_tokenizer
         except Exception as error:  # the libraries raise many types, the bare one among them

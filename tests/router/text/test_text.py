@@ -172,6 +172,13 @@ def test_the_processors_template_serves_if_the_tokenizer_has_none(tmp_path, own,
     assert Tokenizer(tmp_path).encode_chat(MESSAGES, {}, 100)[-1:] == byte_ids(expected)
 
 
+def test_mistrals_own_vocabulary_needs_transformers_beside_it(tmp_path):
+    (tmp_path / "tekken.json").write_text("{}")
+    with pytest.raises(StartupError, match=r"only Mistral's tekken\.json.*has tokenizer\.json"):
+        Tokenizer(tmp_path)
+    assert Tokenizer(save_sentencepiece(tmp_path)).encode_text("a", 9) == [0, WORD]
+
+
 def test_end_tokens_come_from_every_file(tmp_path):
     assert Tokenizer(save_sentencepiece(tmp_path)).end_token_ids == {1}
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [7, 8]}))
