@@ -17,6 +17,13 @@ from wire.errors import StartupError
 
 # Any other implementation, which config.json may name too, could be code from the hub.
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
+# Trainers leave others in config.json, as for a loss over the whole batch's routing.
+_OUTPUTS = {
+    "output_router_logits": False,
+    "output_attentions": False,
+    "output_hidden_states": False,
+    "return_dict": True,
+}
 # Building patches torch for the whole process, and a worker's ranks may be threads.
 _BUILDING = threading.Lock()
 
@@ -80,9 +87,12 @@ def linear_shape(module: Any) -> tuple[int, int]:
 
 
 def _build_blank(hf: Any) -> Any:
+    hf = copy.deepcopy(hf)
+    for config in (hf, hf.get_text_config()):
+        config.update({name: value for name, value in _OUTPUTS.items() if hasattr(config, name)})
     try:
         with torch.device("meta"):
-            return model_class(hf)._from_config(copy.deepcopy(hf), dtype=torch.float32, **EAGER)
+            return model_class(hf)._from_config(hf, dtype=torch.float32, **EAGER)
     except Exception as error:  # a model's constructor may raise anything
         raise StartupError(
             f"transformers cannot build it from its config ({cause(error)})"

@@ -137,6 +137,14 @@ def test_gpt_2_as_it_is_published(tiny_type, tmp_path):
     assert_equals_transformers(save_copy(folder, tmp_path / "bare", tensors, {}), 1, folder)
 
 
+def test_the_outputs_that_a_trainer_asked_for_are_ignored(tiny_type, tmp_path):
+    folder = tiny_type("mixtral")
+    fields = {"output_router_logits": True, "output_attentions": True, "return_dict": False}
+    assert_equals_transformers(
+        save_copy(folder, tmp_path / "a", tensors_of(folder), fields), 1, folder
+    )
+
+
 def test_mistral_small_has_its_own_head_although_its_config_is_silent(tiny_type, tmp_path):
     tensors = tensors_of(tiny_type("mistral3"))
     tensors["language_model.lm_head.weight"] = torch.randn(300, 64) / 10
