@@ -27,7 +27,7 @@ import engine.transformers_backend.loading  # noqa: F401 (once, before the proce
 from benchmarks.model_types.tiny import save_tiny, tiny_config
 from benchmarks.model_types.trial import MOST_LOGPROB_ERROR, PAGE_SIZE, compare, reference_of
 from engine.kernels.select import best_kernels
-from engine.model_loader.config_file import read_config
+from engine.model_loader.config_file import SERVED_TYPES, read_config
 from engine.model_loader.loader import CPU, LoadedModel
 from engine.models.config import ModelConfig
 from engine.models.families.registry import FAMILIES
@@ -56,7 +56,7 @@ def try_type(model_type: str, ranks: int) -> Outcome:
         except StartupError as error:
             verdict = _NATIVE if model_type in FAMILIES else _REFUSED
             reason = str(error).split("is not supported: ", 1)[-1].replace(f"{name}/", "")
-            return Outcome(model_type, verdict, reason)
+            return Outcome(model_type, verdict, reason.removesuffix(f". {SERVED_TYPES}"))
         except Exception:
             return Outcome(model_type, _WRONG, traceback.format_exc(-4))
 

@@ -17,6 +17,7 @@ from engine.quantization.config import read_quantization
 from wire.errors import StartupError
 from wire.settings import ModelImpl
 
+SERVED_TYPES = "docs/transformers.md lists the model types that are served"
 # Their weights were not trained to write text, even where they include a head that could.
 _OTHER_TASKS = re.compile(r"For(\w*Classification|QuestionAnswering|\w*RewardModel)")
 
@@ -66,7 +67,8 @@ def read_hf_config(folder: Path) -> Any:
     elif model_type not in CONFIG_MAPPING:
         reason = f"transformers {__version__} does not have it, and a model's own code is never run"
     raise StartupError(
-        f"architecture {architecture} with model_type {model_type} is not supported: {reason}"
+        f"architecture {architecture} with model_type {model_type} is not supported: {reason}. "
+        f"{SERVED_TYPES}"
     )
 
 
@@ -90,7 +92,7 @@ def _choose(hf: Any, source: bytes, model_impl: ModelImpl) -> ModelConfig:
         return transformers_config(hf, source, dtype, native_refusal)
     except StartupError as error:
         if not native_refusal:
-            raise
+            raise StartupError(f"{error}. {SERVED_TYPES}") from error
         raise StartupError(f"{native_refusal}. On the transformers back end, {error}") from error
 
 

@@ -22,6 +22,7 @@ from wire.settings import Settings
     ("name", "options", "reason"),
     [
         ("jamba", {}, "JambaForCausalLM is not supported: it keeps a recurrent state"),
+        ("mamba", {}, r"recurrent state.*\. docs/transformers\.md lists the model types"),
         ("falcon", {"alibi": True}, "ALiBi"),
         ("bloom", {}, "do not use transformers' attention interface"),
         ("gpt2", {"add_cross_attention": True}, "cross-attention"),
