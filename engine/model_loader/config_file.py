@@ -97,8 +97,11 @@ def _choose(hf: Any, source: bytes, model_impl: ModelImpl) -> ModelConfig:
 
 
 def _checkpoint_dtype(hf: Any) -> str:
-    # Qwen3.5's published configs name it only in text_config.
-    stated = hf.dtype or hf.get_text_config().dtype
+    stated = hf.dtype
+    # Qwen3.5's published configs name it only in text_config. Gemma 3's stored pages have keys
+    # that were made without looking there.
+    if stated is None and hf.model_type != "gemma3":
+        stated = hf.get_text_config().dtype
     if (dtype := str(stated).removeprefix("torch.")) in ("float32", "bfloat16", "float16"):
         return dtype
     # GPT-OSS's published configs name no type. What is not quantised in them is bfloat16.

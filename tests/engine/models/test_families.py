@@ -235,6 +235,11 @@ def test_qwen3_5s_published_configs_state_the_type_only_for_the_text_model(tmp_p
     assert config.checkpoint_dtype == "bfloat16"
 
 
+def test_such_a_gemma_3_keeps_the_type_in_its_stored_pages_keys(tmp_path):
+    config = config_from(tmp_path, {"model_type": "gemma3", "text_config": {"dtype": "bfloat16"}})
+    assert config.checkpoint_dtype == "float32"
+
+
 def test_the_published_config_of_gpt_oss_20b(tmp_path):
     yarn = {"factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
     fields = {
