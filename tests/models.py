@@ -112,6 +112,26 @@ _NEMOTRON_H = {
     "moe_shared_expert_intermediate_size": 24,
     "moe_latent_size": 32,
 }
+_DEEPSEEK = {
+    "num_key_value_heads": 4,
+    "q_lora_rank": 40,
+    "kv_lora_rank": 32,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 16,
+    "v_head_dim": 24,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "moe_intermediate_size": 40,
+    "bos_token_id": 1,
+    "eos_token_id": TINY_END_TOKEN,
+}
+_DEEPSEEK_ROPE = {"rope_parameters": _YARN_ROPE | {"mscale": 1.0, "mscale_all_dim": 0.8}}
+# With so many heads a key hardly ever scores exactly 0, a tie that transformers breaks at will.
+_INDEXER = {"index_topk": 24, "index_n_heads": 32, "index_head_dim": 16}
+_SHARED_INDEXER = {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]}
 FAMILIES = {
     "llama3": ("llama", {"rope_parameters": _LLAMA3_ROPE}),
     "llama-biased": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 10}),
@@ -126,6 +146,9 @@ FAMILIES = {
     "qwen3.5": ("qwen3_5_text", _QWEN3_5),
     "gemma4": ("gemma4_text", _GEMMA4 | _GEMMA4_SHARING | _GEMMA4_EXPERTS),
     "nemotron-h": ("nemotron_h", _NEMOTRON_H),
+    "deepseek-v3": ("deepseek_v3", _DEEPSEEK | _DEEPSEEK_ROPE),
+    "deepseek-v3.2": ("deepseek_v32", _DEEPSEEK | _DEEPSEEK_ROPE | _INDEXER),
+    "glm-5": ("glm_moe_dsa", _DEEPSEEK | _INDEXER | _SHARED_INDEXER),
 }
 
 

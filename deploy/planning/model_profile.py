@@ -50,7 +50,7 @@ def profile_of(config: ModelConfig, settings: Settings) -> Profile:
     floats_bytes = replace(config, quantization=None).weight_bytes(settings.dtype, ranks)
     idle_weights = (config.layer_weights - config.active_weights) / ranks
     active_weights = floats_bytes / DTYPE_BYTES[settings.dtype] - idle_weights
-    pair_flop = 4 * config.layers * config.heads * config.head_dim / ranks
+    pair_flop = 2 * config.pair_products / ranks
     room_bytes = settings.gpu_memory_utilization * _MEMORY_BYTES - weight_bytes
     pool_tokens = max(0, int(room_bytes / token_bytes))
     return Profile(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from engine.batch import Batch
 from engine.kernels.delta import DeltaKernels
+from engine.kernels.latent import LatentKernels
 from engine.kernels.mamba import MambaKernels
 from engine.kernels.weight import Weight
 
@@ -67,6 +68,9 @@ class Kernels(Protocol[Matrix]):
 
     @property
     def mamba(self) -> MambaKernels: ...
+
+    @property
+    def latent(self) -> LatentKernels[Any]: ...
 
     def pack(self, weight: Weight, bias: Tensor | None) -> Matrix:
         """Takes [out, in] in float32, bfloat16 or float16, or quantised, and keeps it so."""

@@ -18,6 +18,7 @@ from engine.kernels.compiled import (
 from engine.kernels.delta import DeltaWeights
 from engine.kernels.experts import ClampedGlu, Expert, ExpertActivation, LoopedBank, LoopedExperts
 from engine.kernels.interface import Activation, DenseLayer, DenseStack, HeadNorm, Rotation
+from engine.kernels.latent import PlainLatent
 from engine.kernels.mamba import MambaWeights
 from engine.kernels.recurrent import state_pages_of
 from engine.kernels.weight import QuantizedWeight, Weight
@@ -180,6 +181,10 @@ class NativeKernels:
     @property
     def delta(self) -> NativeDelta:
         return NativeDelta(self._module, self._team)
+
+    @property
+    def latent(self) -> PlainLatent:
+        return PlainLatent()
 
     @property
     def mamba(self) -> NativeMamba:

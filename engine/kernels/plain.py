@@ -12,6 +12,7 @@ from engine.kernels import fp8_kv
 from engine.kernels.delta import PlainDelta
 from engine.kernels.experts import LoopedExperts
 from engine.kernels.interface import Activation, DenseLayer, HeadNorm, Rotation
+from engine.kernels.latent import PlainLatent
 from engine.kernels.mamba import PlainMamba
 from engine.kernels.weight import QuantizedWeight, Weight, select_rows
 from wire.keys import pages_for
@@ -54,6 +55,10 @@ class PlainKernels:
     @property
     def delta(self) -> PlainDelta:
         return PlainDelta()
+
+    @property
+    def latent(self) -> PlainLatent:
+        return PlainLatent()
 
     @property
     def mamba(self) -> PlainMamba:

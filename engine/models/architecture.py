@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from engine.kernels.interface import Activation
 from engine.models.delta_net import DeltaNetConfig
 from engine.models.experts_config import ExpertsConfig
+from engine.models.latent.config import LatentConfig
 from engine.models.mamba import MambaConfig
 from engine.models.mixer import RecurrentConfig
 
@@ -38,6 +39,8 @@ class ArchitectureOptions:
     window_layers: tuple[int, ...] = ()
     # Those layers' KV heads and head size, in a family where they may differ from the others'.
     window_heads: tuple[int, int] | None = None
+    # In place of attention in every layer.
+    latent: LatentConfig | None = None
 
     # In place of attention in `state_layers`, and of the MLP in `expert_layers`.
     delta_net: DeltaNetConfig | None = None

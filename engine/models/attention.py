@@ -12,7 +12,7 @@ from engine.models.config import ModelConfig
 from engine.models.key_bias import bias_table, is_large
 from engine.models.mixer import ForwardContext
 from engine.models.parallel import Split
-from engine.models.rope import paired_order
+from engine.models.rope import paired_order, rotate
 from engine.models.weights import WeightLoader
 from kvstore.memory.page_ids import FULL
 
@@ -94,10 +94,7 @@ class Attention(Generic[Matrix]):
         assert self.head_norm
         weight = self.head_norm.query_weight
         normed = self._kernels.rms_norm(queries.view(-1, len(weight)), weight, self._eps)
-        low, high = normed.view(len(queries), -1, len(weight)).chunk(2, dim=2)
-        cos, sin = rotation.cos[:, None], rotation.sin[:, None]
-        turned = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2)
-        return turned.flatten(1).to(queries.dtype)
+        return rotate(normed.view(len(queries), -1, len(weight)), rotation).flatten(1)
 
 
 def _key_biases(

@@ -11,7 +11,7 @@ from engine.models.architecture import ArchitectureOptions
 from engine.models.rope import Rope
 from engine.quantization.config import QuantizationConfig
 from engine.transformers_backend.summary import TransformersSummary
-from kvstore.memory.layout import DTYPE_BYTES, FP8, Layout, PageLayout, Shard
+from kvstore.memory.layout import DTYPE_BYTES, FP8, Layout, PageLayout, Shard, TokenLayout
 from kvstore.memory.page_ids import FULL, STATE, WINDOW
 from wire.keys import pages_for
 from wire.settings import Settings
@@ -109,10 +109,17 @@ class ModelConfig:
         return self.layer_weights - unchosen * experts.expert_weights(self.hidden_size)
 
     @property
+    def pair_products(self) -> int:
+        """The multiplications of attending to one more earlier token, in a long context."""
+        layers = list(self.layer_components.values()).count(FULL)
+        if self.arch.latent:
+            return self.arch.latent.pair_products(self.heads, layers)
+        return 2 * layers * self.heads * self.head_dim
+
+    @property
     def attention_share(self) -> float:
         """The arithmetic of attending to one earlier token, over that of a token's matrices."""
-        layers = list(self.layer_components.values()).count(FULL)
-        return 2 * layers * self.heads * self.head_dim / self.active_weights
+        return self.pair_products / self.active_weights
 
     def tp_sizes(self) -> list[int]:
         """The numbers of ranks at which each gets equally many query heads, and their KV heads."""
@@ -146,17 +153,20 @@ class ModelConfig:
 
     def key_bias_bytes(self, settings: Settings, ranks: int) -> int:
         """The most that a rank's tables under FP8 take. Only the weights show who needs one."""
-        if settings.kv_cache_dtype != "fp8" or not self.arch.qkv_bias or self.arch.head_norm:
+        arch = self.arch
+        if settings.kv_cache_dtype != "fp8" or not arch.qkv_bias or arch.head_norm or arch.latent:
             return 0
         shapes = (self.kv_shape(each) for each in self.layer_components.values() if each != STATE)
         values = sum(len(Shard(0, ranks).kv_heads(heads)) * dim for heads, dim in shapes)
         positions = settings.max_model_len or self.max_positions
         return positions * values * DTYPE_BYTES[self.dtype(settings)]
 
-    def page_layout(self, settings: Settings) -> PageLayout:
+    def page_layout(self, settings: Settings) -> TokenLayout:
         """That of `full`, which has no layers, and so no bytes, if every layer has a window."""
         dtype = FP8 if settings.kv_cache_dtype == "fp8" else self.dtype(settings)
         layers = len(self.cached_layers(FULL))
+        if self.arch.latent:
+            return self.arch.latent.layout(layers, settings.page_size, dtype)
         return PageLayout(self.kv_heads, layers, settings.page_size, self.head_dim, dtype)
 
     def layouts(self, settings: Settings) -> dict[str, Layout]:
@@ -183,6 +193,8 @@ class ModelConfig:
         if ranks == 1 or self.quantization is None:
             return True
         mixer_sizes = [self.heads * self.kv_shape(component)[1] for component in (FULL, WINDOW)]
+        if self.arch.latent:
+            mixer_sizes = [self.heads * self.arch.latent.value_dim]
         if recurrent := self.arch.recurrent:
             mixer_sizes.append(recurrent.module_weights(hidden_size=1, ranks=1)["out_proj"])
         inner_sizes: list[int | None] = [self.intermediate_size]
@@ -191,7 +203,9 @@ class ModelConfig:
         return self.quantization.can_split(ranks, mixer_sizes, filter(None, inner_sizes))
 
     def _bytes_per_weight(self, module: str, dtype: str) -> float:
-        if self.quantization is None:
+        # Latent attention holds kv_b_proj in floats.
+        is_absorbed = self.arch.latent and module.endswith("kv_b_proj")
+        if self.quantization is None or is_absorbed:
             return DTYPE_BYTES[dtype]
         return self.quantization.bytes_per_weight(module, dtype)
 
@@ -225,6 +239,8 @@ class ModelConfig:
         return weights
 
     def _attention_weights(self, layer: int, ranks: int) -> dict[str, int]:
+        if self.arch.latent:
+            return self.arch.latent.module_weights(self.hidden_size, self.heads // ranks, layer)
         kv_heads, head_dim = self.kv_shape(self.layer_components[layer])
         heads, head_weights = self.heads // ranks, head_dim * self.hidden_size
         projected = heads * (1 + self.arch.output_gate)

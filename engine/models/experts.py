@@ -35,7 +35,7 @@ class RoutedExperts(Generic[Matrix]):
 
 
 class Experts(Generic[Matrix]):
-    """Qwen's and GPT-OSS's."""
+    """Qwen's, DeepSeek's and GPT-OSS's."""
 
     def __init__(
         self, config: ExpertsConfig, hidden_size: int, load: WeightLoader[Matrix], name: str
@@ -43,11 +43,16 @@ class Experts(Generic[Matrix]):
         self._collectives = load.collectives
         gpt_oss = config.clamped is not None
         router = f"{name}.router" if gpt_oss else f"{name}.gate"
-        self._router = SoftmaxRouter(config, hidden_size, load, router, bias=gpt_oss)
+        self._router: SoftmaxRouter[Matrix] | SigmoidRouter[Matrix]
+        if routing := config.sigmoid_routing:
+            self._router = SigmoidRouter(config, routing, hidden_size, load, router)
+        else:
+            self._router = SoftmaxRouter(config, hidden_size, load, router, bias=gpt_oss)
         self._routed = RoutedExperts(config, hidden_size, load, f"{name}.experts")
         self._shared = None
-        if config.shared_inner_size:
-            self._shared = _SharedExpert(config.shared_inner_size, hidden_size, load, name)
+        if size := config.shared_inner_size:
+            shared = f"{name}.shared_experts" if routing else f"{name}.shared_expert"
+            self._shared = _SharedExpert(size, hidden_size, load, shared, has_share=not routing)
 
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
         part = self._routed.forward(x, *self._router.route(x))
@@ -58,24 +63,31 @@ class Experts(Generic[Matrix]):
 
 
 class _SharedExpert(Generic[Matrix]):
-    """An MLP for every token, whose share a gate of its own decides."""
+    """An MLP for every token. A gate of its own may decide its share."""
 
     def __init__(
-        self, inner_size: int, hidden_size: int, load: WeightLoader[Matrix], layer_name: str
+        self,
+        inner_size: int,
+        hidden_size: int,
+        load: WeightLoader[Matrix],
+        name: str,
+        has_share: bool,
     ) -> None:
-        name, inner = f"{layer_name}.shared_expert", load.inner_split(inner_size)
+        inner = load.inner_split(inner_size)
         self._kernels = load.kernels
         self._gate_up = load.gated_matrix(
             {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, hidden_size, bias=False
         )
         self._down = load.row_parallel(f"{name}.down_proj", hidden_size, inner, bias=False).matrix
-        self._share = load.matrix({f"{name}_gate": Split.whole(1)}, hidden_size, bias=False)
+        self._share = None
+        if has_share:
+            self._share = load.matrix({f"{name}_gate": Split.whole(1)}, hidden_size, bias=False)
 
     def forward(self, x: Tensor) -> Tensor:
         """This rank's part of the output."""
         kernels = self._kernels
         out = kernels.linear(kernels.gated_linear(x, self._gate_up), self._down)
-        return times_sigmoid(out, kernels.linear(x, self._share))
+        return out if self._share is None else times_sigmoid(out, kernels.linear(x, self._share))
 
 
 class LatentExperts(Generic[Matrix]):

@@ -1,7 +1,8 @@
 """A mixer is the part of a layer that mixes a sequence's tokens: attention, or a recurrence."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -11,7 +12,8 @@ from engine.models.weights import WeightLoader
 from kvstore.memory.layout import StateLayout
 
 
-class ForwardContext(NamedTuple):
+@dataclass(slots=True)
+class ForwardContext:
     """What a step gives all its layers. The mappings are by component of the cache."""
 
     batches: Mapping[str, Batch]
@@ -19,6 +21,8 @@ class ForwardContext(NamedTuple):
     rotations: Mapping[str, Rotation]
     # [tokens, layers, size], in a model that embeds each token for every layer.
     layer_inputs: Tensor | None = None
+    # The positions that the last indexer picked, for the layers after it that have none.
+    selected: Tensor | None = None
 
 
 class Mixer(Protocol):

@@ -85,4 +85,38 @@ class StateLayout:
         return replace(self, kv_heads=len(shard.kv_heads(self.kv_heads)))
 
 
-Layout = PageLayout | StateLayout
+@dataclass(frozen=True)
+class LatentLayout:
+    """Of latent attention. A page is [layer][token][dim], then the same for an indexer's keys.
+
+    It counts as one head, so every rank holds a copy, and a store holds it once.
+    """
+
+    layers: int
+    page_size: int
+    dim: int
+    index_layers: int
+    index_dim: int
+    dtype: str
+    kv_heads: ClassVar[int] = 1
+
+    @property
+    def page_shape(self) -> tuple[int, int]:
+        token_values = self.layers * self.dim + self.index_layers * self.index_dim
+        return (1, self.page_size * token_values)
+
+    @property
+    def page_bytes(self) -> int:
+        return math.prod(self.page_shape) * DTYPE_BYTES[self.dtype]
+
+    @property
+    def head_bytes(self) -> int:
+        return self.page_bytes
+
+    def of(self, shard: Shard) -> "LatentLayout":
+        return self
+
+
+# Of a component whose pages hold tokens.
+TokenLayout = PageLayout | LatentLayout
+Layout = TokenLayout | StateLayout

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from engine.models.architecture import ArchitectureOptions
-from engine.models.experts_config import ExpertsConfig, SigmoidRouting
-from engine.models.families.options import expert_counts, require, size_of
+from engine.models.experts_config import ExpertsConfig
+from engine.models.families.options import require, sigmoid_routing, size_of
 from engine.models.mamba import MambaConfig
 from wire.errors import StartupError
 
@@ -51,14 +51,7 @@ def _mamba(hf: Any) -> MambaConfig:
 
 def _experts(hf: Any) -> ExpertsConfig:
     require(hf, mlp_bias=False)
-    experts, per_token = expert_counts(hf, "n_routed_experts", "num_experts_per_tok")
-    groups, kept = size_of(hf, "n_group"), size_of(hf, "topk_group")
-    size, rest = divmod(experts, groups)
-    if rest or size < 2 or kept > groups or kept * size < per_token:
-        raise StartupError(
-            f"n_group {groups} with topk_group {kept} is not supported; only equal groups of two "
-            f"or more experts are, of which the chosen hold {per_token} or more"
-        )
+    experts, per_token, routing = sigmoid_routing(hf)
     return ExpertsConfig(
         experts,
         per_token,
@@ -66,6 +59,6 @@ def _experts(hf: Any) -> ExpertsConfig:
         hf.norm_topk_prob,
         shared_inner_size=size_of(hf, "moe_shared_expert_intermediate_size"),
         activation="relu2",
-        sigmoid_routing=SigmoidRouting(groups, kept, float(hf.routed_scaling_factor)),
+        sigmoid_routing=routing,
         latent_size=hf.moe_latent_size,
     )

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from engine.models.experts_config import SigmoidRouting
 from wire.errors import StartupError
 
 FULL_ATTENTION = "full_attention"
@@ -58,6 +59,19 @@ def expert_counts(hf: Any, option: str, per_token_option: str) -> tuple[int, int
     if per_token > experts:
         raise StartupError(f"{per_token_option} {per_token} is not supported; 1 to {experts} are")
     return experts, per_token
+
+
+def sigmoid_routing(hf: Any) -> tuple[int, int, SigmoidRouting]:
+    """As `expert_counts`, with the groups from which a token's experts come."""
+    experts, per_token = expert_counts(hf, "n_routed_experts", "num_experts_per_tok")
+    groups, kept = size_of(hf, "n_group"), size_of(hf, "topk_group")
+    size, rest = divmod(experts, groups)
+    if rest or size < 2 or kept > groups or kept * size < per_token:
+        raise StartupError(
+            f"n_group {groups} with topk_group {kept} is not supported; only equal groups of two "
+            f"or more experts are, of which the chosen hold {per_token} or more"
+        )
+    return experts, per_token, SigmoidRouting(groups, kept, float(hf.routed_scaling_factor))
 
 
 def uniform_heads(hf: Any) -> tuple[int, int]:

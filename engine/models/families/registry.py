@@ -4,6 +4,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from engine.models.architecture import ArchitectureOptions
+from engine.models.families.deepseek import (
+    deepseek_v3,
+    deepseek_v32,
+    glm_moe_dsa,
+    kimi_k25,
+    latent_heads,
+)
 from engine.models.families.gemma3 import gemma3, gemma3_without_vision
 from engine.models.families.gemma4 import gemma4, heads_of
 from engine.models.families.gpt_oss import gpt_oss
@@ -42,5 +49,9 @@ FAMILIES = {
     "gemma4_unified_text": Family("Gemma4UnifiedForCausalLM", gemma4, heads_of),
     "gemma4_unified": Family("Gemma4UnifiedForConditionalGeneration", gemma4, heads_of),
     "nemotron_h": Family("NemotronHForCausalLM", nemotron_h),
+    "deepseek_v3": Family("DeepseekV3ForCausalLM", deepseek_v3, latent_heads),
+    "kimi_k25": Family("Kimi_K25ForConditionalGeneration", kimi_k25, latent_heads),
+    "deepseek_v32": Family("DeepseekV32ForCausalLM", deepseek_v32, latent_heads),
+    "glm_moe_dsa": Family("GlmMoeDsaForCausalLM", glm_moe_dsa, latent_heads),
     "gpt_oss": Family("GptOssForCausalLM", gpt_oss),
 }

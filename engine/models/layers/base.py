@@ -7,6 +7,7 @@ from torch import Tensor
 from engine.kernels.interface import Matrix
 from engine.models.attention import Attention
 from engine.models.config import ModelConfig
+from engine.models.latent.attention import LatentAttention
 from engine.models.mixer import ForwardContext, Mixer
 from engine.models.weights import WeightLoader
 
@@ -31,4 +32,4 @@ def build_mixer(config: ModelConfig, load: WeightLoader[Matrix], layer: int) -> 
     if recurrent and layer in config.arch.state_layers:
         pool_layer = config.pool_layer(layer)
         return recurrent.build(config.hidden_size, config.norm_eps, load, name, pool_layer)
-    return Attention(config, load, name, layer)
+    return (LatentAttention if config.arch.latent else Attention)(config, load, name, layer)
