@@ -21,6 +21,9 @@ SERVED_TYPES = "docs/transformers.md lists the model types that are served"
 # Their weights were not trained to write text, even where they include a head that could.
 _OTHER_TASKS = re.compile(r"For(\w*Classification|QuestionAnswering|\w*RewardModel)")
 
+# Types that transformers lacks, whose own code is a copy of another type's.
+_ALIASES = {"kimi_k2": "deepseek_v3"}
+
 
 def read_config(
     folder: Path, model_impl: ModelImpl = "auto", known: ModelConfig | None = None
@@ -51,6 +54,8 @@ def read_hf_config(folder: Path) -> Any:
         raw, _ = PreTrainedConfig.get_config_dict(folder)
         model_type = raw.get("model_type")
         architecture = (raw.get("architectures") or [model_type])[0]
+        if model_type in _ALIASES and not _OTHER_TASKS.search(architecture):
+            return AutoConfig.for_model(**raw | {"model_type": _ALIASES[model_type]})
         if model_type in CONFIG_MAPPING and not _OTHER_TASKS.search(architecture):
             hf = AutoConfig.from_pretrained(folder, trust_remote_code=False)
             if not hf.is_encoder_decoder:

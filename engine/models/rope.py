@@ -78,7 +78,7 @@ def paired_order(head_dim: int, rotary_share: float) -> list[int]:
 
 
 def rotate(heads: Tensor, rotation: Rotation, interleaved: bool = False) -> Tensor:
-    """Turns [tokens, heads, dim]. Its pairs end up half a head apart, also if they were neighbours."""
+    """Turns [tokens, heads, dim]. Pairs end up half a head apart, even `interleaved` ones."""
     low, high = (heads[..., 0::2], heads[..., 1::2]) if interleaved else heads.chunk(2, dim=2)
     cos, sin = rotation.cos[:, None], rotation.sin[:, None]
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2).to(heads.dtype)

@@ -41,8 +41,10 @@ def logprob_error(folder, kernels=None, ranks=1, settings=SETTINGS):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_stays_near_transformers(tiny_model, family):
-    # Gemma 4 does not scale its scores down, so random weights make them very large.
-    assert 1e-3 < logprob_error(tiny_model(family)) < (0.2 if family == "gemma4" else 0.07)
+    # Gemma 4 does not scale its scores down, so random weights make them very large. A random
+    # indexer's picks are not the keys that matter, so a pick that rounding moves costs much.
+    most_error = 0.2 if family in ("gemma4", "deepseek-v3.2", "glm-5") else 0.07
+    assert 1e-3 < logprob_error(tiny_model(family)) < most_error
 
 
 @pytest.mark.parametrize("family", ["gemma4", "qwen3-next"])

@@ -75,10 +75,10 @@ def _options(
 
 def _yarn_gain(rope: dict[str, Any]) -> float:
     """Of whole queries and keys, beside any that RoPE gives the parts that it turns."""
-    if rope["rope_type"] == "default" or rope["factor"] <= 1:
+    if rope["rope_type"] == "default":
         return 1.0
-    gain: float = 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(rope["factor"]) + 1
-    return gain
+    factor = max(1, rope.get("factor") or 1)
+    return 0.1 * float(rope.get("mscale_all_dim") or 0) * math.log(factor) + 1
 
 
 def _experts(hf: Any) -> ExpertsConfig:

@@ -102,7 +102,7 @@ CASES = [(family, "bfloat16", 1, 1, "mixed") for family in FAMILIES]
 CASES += [(family, "float32", 1, 1, ("ngram", "off")[at % 2]) for at, family in enumerate(FAMILIES)]
 CASES += [("gpt-oss", "float16", 2, 1, "mixed"), ("qwen3-next", "fp8", 4, 1, "mixed")]
 CASES += [("gemma3", "fp8", 1, 0, "like-a-gpu"), ("qwen3-next", "float16", 1, 0, "like-a-gpu")]
-CASES += [("gemma4", "fp8", 1, 1, "mixed")]
+CASES += [("gemma4", "fp8", 1, 1, "mixed"), ("glm-5", "fp8", 2, 1, "mixed")]
 CASES = [(*case, "native") for case in CASES] + [
     ("gemma3", "float16", 1, 1, "mixed", "transformers")
 ]

@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -30,6 +31,7 @@ CASES = [("qwen3-moe", name) for name in FORMATS] + [
     *(("gemma4", "fp8-tensor"), ("gemma4", "int4"), ("gemma3", "awq")),
     *(("nemotron-h", "fp8-block"), ("nemotron-h", "awq")),
     *(("llama3", "mixed"), ("llama-biased", "fp8-channel"), ("qwen2", "gptq")),
+    *(("deepseek-v3", "awq"), ("deepseek-v3.2", "fp8-block")),
     ("gpt-oss", "mxfp4"),
 ]
 
@@ -38,6 +40,10 @@ class CountingKernels(PlainKernels):
     """Adds up the bytes of the matrices that it is given."""
 
     held_bytes = 0
+
+    @property
+    def latent(self):
+        return SimpleNamespace(pack_heads=lambda weights: self.pack(weights, None))
 
     def pack(self, weight, bias):
         is_quantised = isinstance(weight, QuantizedWeight)

@@ -34,7 +34,7 @@ SAMPLE = [
     ("llama4", 2, "language_model.model.layers.1.feed_forward.experts.gate_up_proj"),
     ("gpt2", 2, "transformer.h.0.attn.c_attn.weight"),  # no plan, and Conv1D
     ("gemma2", 1, "model.layers.0.post_feedforward_layernorm.weight"),  # soft caps
-    ("deepseek_v3", 2, "model.layers.0.self_attn.kv_b_proj.weight"),  # values unlike keys
+    ("deepseek_v2", 2, "model.layers.0.self_attn.kv_b_proj.weight"),  # values unlike keys
     ("gpt_neox", 2, "embed_out.weight"),
     ("sarvam_moe", 1, "model.layers.0.attention.query_key_value.weight"),  # split as it loads
 ]
