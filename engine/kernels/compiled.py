@@ -1,10 +1,17 @@
-"""The modules built from csrc/: one interface, for each width of vector."""
+"""The modules built from csrc/, one for each width of vector, and the arguments they take."""
 
 import importlib
 import sysconfig
-from typing import NewType, Protocol, TypeAlias, cast
+from typing import NamedTuple, NewType, Protocol, TypeAlias, cast
 
+import torch
+from torch import Tensor
+
+from engine.batch import Batch
 from wire.errors import StartupError
+
+# As in csrc/kernels.h.
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
 
 Team = NewType("Team", object)
 # kind, has_zeros, group_size, input_order
@@ -23,6 +30,18 @@ DeltaFields: TypeAlias = tuple[tuple[int, int, int, int], int, int, int, int, in
 MambaFields: TypeAlias = tuple[tuple[int, int, int, int], int, int, int, int, int, int, int, float]
 # memory, pages, layers, layer
 StatePoolFields: TypeAlias = tuple[int, int, int, int]
+# memory, dtype, pages, page_stride_bytes, page_size, dim
+LatentCacheFields: TypeAlias = tuple[int, int, int, int, int, int]
+# cache, queries, tokens, heads, rows
+LatentBatchFields: TypeAlias = tuple[LatentCacheFields, int, int, int, RowsFields]
+
+
+class NativeMatrix(NamedTuple):
+    out_size: int
+    in_size: int
+    fields: MatrixFields
+    # What the addresses in `fields` point into.
+    owners: tuple[Tensor | None, ...]
 
 
 class Compiled(Protocol):
@@ -133,6 +152,30 @@ class Compiled(Protocol):
         /,
     ) -> None: ...
 
+    def multiply_heads(
+        self, team: Team, stacked: MatrixFields, x: int, out: int, tokens: int, heads: int, /
+    ) -> None: ...
+
+    def store_latent(
+        self, cache: LatentCacheFields, values: int, slots: int, tokens: int, /
+    ) -> None: ...
+
+    def select_keys(
+        self, team: Team, batch: LatentBatchFields, weights: int, selected: int, count: int, /
+    ) -> None: ...
+
+    def attend_latent(
+        self,
+        team: Team,
+        batch: LatentBatchFields,
+        selected: int,
+        count: int,
+        value_dim: int,
+        scale: float,
+        out: int,
+        /,
+    ) -> None: ...
+
     def dense_layer(
         self,
         attention_norm: int,
@@ -164,6 +207,21 @@ class Compiled(Protocol):
         rows: RowsFields,
         /,
     ) -> None: ...
+
+
+def address(tensor: Tensor, elements: int, dtype: torch.dtype = torch.float32) -> int:
+    if tensor.dtype is not dtype or tensor.numel() != elements or not tensor.is_contiguous():
+        raise ValueError(
+            f"expected {elements} contiguous elements of {dtype}, but got {tensor.dtype} "
+            f"with shape {tuple(tensor.shape)} and strides {tensor.stride()}"
+        )
+    return tensor.data_ptr()
+
+
+def rows_fields(batch: Batch) -> RowsFields:
+    rows, table_pages = batch.page_tables.shape
+    starts, contexts = batch.row_starts.data_ptr(), batch.context_tokens.data_ptr()
+    return starts, contexts, batch.page_tables.data_ptr(), rows, table_pages
 
 
 def runnable_modules() -> list[Compiled]:

@@ -8,24 +8,25 @@ from torch import Tensor
 
 from engine.batch import Batch
 from engine.kernels.compiled import (
+    DTYPES,
     Compiled,
-    MatrixFields,
+    NativeMatrix,
     PoolFields,
     QuantizationFields,
-    RowsFields,
     Team,
+    address,
+    rows_fields,
 )
 from engine.kernels.delta import DeltaWeights
 from engine.kernels.experts import ClampedGlu, Expert, ExpertActivation, LoopedBank, LoopedExperts
 from engine.kernels.interface import Activation, DenseLayer, DenseStack, HeadNorm, Rotation
-from engine.kernels.latent import PlainLatent
 from engine.kernels.mamba import MambaWeights
+from engine.kernels.native_latent import NativeLatent
 from engine.kernels.recurrent import state_pages_of
 from engine.kernels.weight import QuantizedWeight, Weight
 from kvstore.memory.buffers import private_memory
 
 # As in csrc/kernels.h.
-_DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.float8_e4m3fn: 3}
 _ACTIVATIONS = {"silu": 0, "gelu_tanh": 1, "relu2": 2}
 _KINDS = {"fp8": 1, "int4": 2, "mxfp4": 3}
 _LINE_BYTES = 64
@@ -33,14 +34,6 @@ _LINE_BYTES = 64
 _ARENA_BYTES = 64 << 20
 # With more rows a clamped gate's temporaries leave the CPU's caches, and LoopedExperts is faster.
 _MOST_CLAMPED_ROWS = 256
-
-
-class NativeMatrix(NamedTuple):
-    out_size: int
-    in_size: int
-    fields: MatrixFields
-    # What the addresses in `fields` point into.
-    owners: tuple[Tensor | None, ...]
 
 
 class NativeBank(NamedTuple):
@@ -77,7 +70,7 @@ class NativeExperts:
         tokens, choices = len(chosen), chosen.numel()
         if clamped and choices > _MOST_CLAMPED_ROWS:
             return self._looped.mix(x, bank.looped, chosen, shares)
-        chosen_at = _address(chosen, choices, torch.int64)
+        chosen_at = address(chosen, choices, torch.int64)
 
         def multiply(
             matrices: bytes, source: int, shares_at: int, out: Tensor, fused: int
@@ -88,14 +81,14 @@ class NativeExperts:
             )
             return out
 
-        source = _address(x, tokens * gate_up.in_size)
+        source = address(x, tokens * gate_up.in_size)
         fused = 0 if isinstance(activation, ClampedGlu) else _ACTIVATIONS[activation]
         inner = multiply(bank.gate_ups, source, 0, x.new_empty(choices, gate_up.out_size), fused)
         # This gate stays in torch, since another exp would not round as the stored pages' did.
         if clamped:
             inner = clamped.apply(inner)
-        source = _address(inner, choices * down.in_size)
-        return multiply(bank.downs, source, _address(shares, choices), torch.empty_like(x), 0)
+        source = address(inner, choices * down.in_size)
+        return multiply(bank.downs, source, address(shares, choices), torch.empty_like(x), 0)
 
 
 class NativeDelta:
@@ -115,17 +108,17 @@ class NativeDelta:
             (
                 head,
                 heads,
-                _address(weights.conv, heads * head.conv_tokens * head.channels),
-                _address(weights.decay_rate, heads * head.group),
-                _address(weights.step_bias, heads * head.group),
-                _address(weights.norm, head.value_dim),
+                address(weights.conv, heads * head.conv_tokens * head.channels),
+                address(weights.decay_rate, heads * head.group),
+                address(weights.step_bias, heads * head.group),
+                address(weights.norm, head.value_dim),
                 weights.norm_eps,
             ),
             (pool.data_ptr(), len(pool), pool.shape[2], layer),
-            _address(projected, tokens * heads * head.projected_channels),
+            address(projected, tokens * heads * head.projected_channels),
             out.data_ptr(),
             batch.row_starts.data_ptr(),
-            _address(state_pages, 2 * rows, torch.int32),
+            address(state_pages, 2 * rows, torch.int32),
             rows,
         )
         return out
@@ -148,19 +141,19 @@ class NativeMamba:
             (
                 group,
                 groups,
-                _address(weights.conv, groups * group.conv_tokens * group.channels),
-                _address(weights.conv_bias, groups * group.channels),
-                _address(weights.decay_rate, groups * group.heads),
-                _address(weights.step_bias, groups * group.heads),
-                _address(weights.skip, groups * group.heads),
-                _address(weights.norm, groups * group.value_channels),
+                address(weights.conv, groups * group.conv_tokens * group.channels),
+                address(weights.conv_bias, groups * group.channels),
+                address(weights.decay_rate, groups * group.heads),
+                address(weights.step_bias, groups * group.heads),
+                address(weights.skip, groups * group.heads),
+                address(weights.norm, groups * group.value_channels),
                 weights.norm_eps,
             ),
             (pool.data_ptr(), len(pool), pool.shape[2], layer),
-            _address(projected, tokens * groups * group.projected_channels),
+            address(projected, tokens * groups * group.projected_channels),
             out.data_ptr(),
             batch.row_starts.data_ptr(),
-            _address(state_pages, 2 * rows, torch.int32),
+            address(state_pages, 2 * rows, torch.int32),
             rows,
         )
         return out
@@ -183,8 +176,8 @@ class NativeKernels:
         return NativeDelta(self._module, self._team)
 
     @property
-    def latent(self) -> PlainLatent:
-        return PlainLatent()
+    def latent(self) -> NativeLatent:
+        return NativeLatent(self._module, self._team, self.pack)
 
     @property
     def mamba(self) -> NativeMamba:
@@ -200,7 +193,7 @@ class NativeKernels:
         tokens = token_ids.numel()
         out = torch.empty(tokens, table.in_size, dtype=torch.float32)
         self._module.embed(
-            table.fields, _address(token_ids, tokens, torch.int64), out.data_ptr(), tokens
+            table.fields, address(token_ids, tokens, torch.int64), out.data_ptr(), tokens
         )
         return out
 
@@ -211,8 +204,8 @@ class NativeKernels:
             added, target = 0, out.data_ptr()
         else:
             out = residual
-            added = target = _address(residual, tokens * matrix.out_size)
-        source = _address(x, tokens * matrix.in_size)
+            added = target = address(residual, tokens * matrix.out_size)
+        source = address(x, tokens * matrix.in_size)
         self._module.linear(self._team, matrix.fields, source, added, target, tokens, 0)
         return out
 
@@ -221,7 +214,7 @@ class NativeKernels:
     ) -> Tensor:
         tokens = x.shape[0]
         out = x.new_empty(tokens, matrix.out_size)
-        source = _address(x, tokens * matrix.in_size)
+        source = address(x, tokens * matrix.in_size)
         self._module.linear(
             self._team, matrix.fields, source, 0, out.data_ptr(), tokens, _ACTIVATIONS[activation]
         )
@@ -230,9 +223,9 @@ class NativeKernels:
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         tokens, size = x.shape
         out = torch.empty_like(x)
-        source = _address(x, tokens * size)
+        source = address(x, tokens * size)
         self._module.rms_norm(
-            self._team, source, _address(weight, size), out.data_ptr(), tokens, size, eps
+            self._team, source, address(weight, size), out.data_ptr(), tokens, size, eps
         )
         return out
 
@@ -254,16 +247,16 @@ class NativeKernels:
         self._module.rotate_and_store(
             self._team,
             fields,
-            _address(qkv, tokens * size),
+            address(qkv, tokens * size),
             queries.data_ptr(),
-            _address(rotation.cos, tokens * dim // 2),
-            _address(rotation.sin, tokens * dim // 2),
-            _address(batch.slots, tokens, torch.int64),
+            address(rotation.cos, tokens * dim // 2),
+            address(rotation.sin, tokens * dim // 2),
+            address(batch.slots, tokens, torch.int64),
             tokens,
             heads,
             (0, 0, 0.0)
             if norm is None
-            else (_address(norm.query_weight, dim), _address(norm.key_weight, dim), norm.eps),
+            else (address(norm.query_weight, dim), address(norm.key_weight, dim), norm.eps),
             is_normed,
         )
         return queries
@@ -287,12 +280,12 @@ class NativeKernels:
         self._module.attend(
             self._team,
             fields,
-            _address(queries, batch.slots.numel() * size),
+            address(queries, batch.slots.numel() * size),
             out.data_ptr(),
-            _rows_fields(batch),
+            rows_fields(batch),
             heads,
             window_tokens or 0,
-            0 if sinks is None else _address(sinks, heads),
+            0 if sinks is None else address(sinks, heads),
             softcap or 0.0,
             chunked,
             _key_bias_fields(key_bias),
@@ -313,13 +306,13 @@ class NativeKernels:
                 self._team,
                 described,
                 fields,
-                _address(x, tokens * qkv.in_size),
-                _address(rotation.cos, tokens * dim // 2),
-                _address(rotation.sin, tokens * dim // 2),
-                _address(batch.slots, tokens, torch.int64),
+                address(x, tokens * qkv.in_size),
+                address(rotation.cos, tokens * dim // 2),
+                address(rotation.sin, tokens * dim // 2),
+                address(batch.slots, tokens, torch.int64),
                 tokens,
                 output.in_size // dim,
-                _rows_fields(batch),
+                rows_fields(batch),
             )
             return x
 
@@ -328,8 +321,8 @@ class NativeKernels:
     def _describe(self, layer: DenseLayer[NativeMatrix]) -> bytes:
         size, norm = layer.qkv.in_size, layer.head_norm
         return self._module.dense_layer(
-            _address(layer.attention_norm, size),
-            _address(layer.mlp_norm, size),
+            address(layer.attention_norm, size),
+            address(layer.mlp_norm, size),
             layer.qkv.fields,
             layer.output.fields,
             layer.gate_up.fields,
@@ -351,10 +344,10 @@ class NativeKernels:
             dtype, order = weight.dtype, None
             quantization, sources = (
                 (0, False, 0, 0),
-                (_address(weight, rows * in_size, dtype), 0, 0),
+                (address(weight, rows * in_size, dtype), 0, 0),
             )
-        bias_address = 0 if bias is None else _address(bias, rows)
-        form = bias_address, _DTYPES[dtype], out_size, in_size, gated, quantization
+        bias_address = 0 if bias is None else address(bias, rows)
+        form = bias_address, DTYPES[dtype], out_size, in_size, gated, quantization
         panels = self._allocate(self._module.packed_bytes((0, *form)))
         fields = (panels.data_ptr(), *form)
         self._module.pack(self._team, fields, *sources)
@@ -370,15 +363,6 @@ class NativeKernels:
         return taken
 
 
-def _address(tensor: Tensor, elements: int, dtype: torch.dtype = torch.float32) -> int:
-    if tensor.dtype is not dtype or tensor.numel() != elements or not tensor.is_contiguous():
-        raise ValueError(
-            f"expected {elements} contiguous elements of {dtype}, but got {tensor.dtype} "
-            f"with shape {tuple(tensor.shape)} and strides {tensor.stride()}"
-        )
-    return tensor.data_ptr()
-
-
 def _quantized_fields(weight: QuantizedWeight) -> tuple[QuantizationFields, tuple[int, int, int]]:
     """With the addresses of its codes, scales and zeros."""
     (rows, in_size), zeros, order = weight.shape, weight.zeros, weight.input_order
@@ -388,11 +372,11 @@ def _quantized_fields(weight: QuantizedWeight) -> tuple[QuantizationFields, tupl
     if order is not None and not torch.equal(order.sort().values, torch.arange(in_size)):
         raise ValueError(f"expected an order that names each of {in_size} inputs once")
     scales = rows * -(-in_size // group_size)
-    order_at = 0 if order is None else _address(order, in_size, torch.int64)
+    order_at = 0 if order is None else address(order, in_size, torch.int64)
     return (_KINDS[weight.kind], zeros is not None, group_size, order_at), (
-        _address(weight.codes, weight.codes.numel(), torch.uint8),
-        _address(weight.scales, scales, weight.scales.dtype),
-        0 if zeros is None else _address(zeros, scales, torch.uint8),
+        address(weight.codes, weight.codes.numel(), torch.uint8),
+        address(weight.scales, scales, weight.scales.dtype),
+        0 if zeros is None else address(zeros, scales, torch.uint8),
     )
 
 
@@ -400,16 +384,10 @@ def _pool_fields(pool: Tensor, layer: int) -> PoolFields:
     pages, kv_heads, layers, _, page_size, dim = pool.shape
     if not (pool.is_contiguous() and 0 <= layer < layers):
         raise ValueError(f"expected a contiguous pool that has a layer {layer}")
-    return pool.data_ptr(), _DTYPES[pool.dtype], pages, kv_heads, layers, page_size, dim, layer
+    return pool.data_ptr(), DTYPES[pool.dtype], pages, kv_heads, layers, page_size, dim, layer
 
 
 def _key_bias_fields(table: Tensor | None) -> tuple[int, int, int]:
     if table is None:
         return 0, 0, 0
-    return _address(table, table.numel(), table.dtype), _DTYPES[table.dtype], table.shape[1]
-
-
-def _rows_fields(batch: Batch) -> RowsFields:
-    rows, table_pages = batch.page_tables.shape
-    starts, contexts = batch.row_starts.data_ptr(), batch.context_tokens.data_ptr()
-    return starts, contexts, batch.page_tables.data_ptr(), rows, table_pages
+    return address(table, table.numel(), table.dtype), DTYPES[table.dtype], table.shape[1]

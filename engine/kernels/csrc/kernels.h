@@ -183,6 +183,9 @@ int64_t packed_bytes(const Matrix *matrix);
 void pack(Team *team, const Matrix *matrix, const Unpacked *weight);
 Status embed(const Matrix *table, const int64_t *token_ids, int64_t tokens, float *out);
 Status linear(Team *team, const Linear *call);
+// The matrix is those of `heads` stacked, each unquantised and a multiple of 64 outputs high. A
+// token has an input for each.
+void multiply_heads(Team *team, const Linear *call, int64_t heads);
 void rms_norm(Team *team, const Norm *call);
 Status rotate_and_store(Team *team, const Rotate *call);
 Status attend(Team *team, const Attention *call);

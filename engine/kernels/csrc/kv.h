@@ -98,3 +98,8 @@ INLINE void narrow_kv(Dtype dtype, void *to, Vec x, int64_t count) {
     if (count >= LANES) memcpy(to, &bytes, LANES);
     else memcpy(to, (Bytes[]){bytes}, count);
 }
+
+INLINE void write_head(Dtype dtype, char *to, const float *head, int64_t dim) {
+    for (int64_t i = 0; i < dim; i += LANES)
+        narrow_kv(dtype, to + i * dtype_bytes(dtype), load_some(head + i, dim - i), dim - i);
+}

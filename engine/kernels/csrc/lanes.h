@@ -69,6 +69,9 @@ INLINE Vec load_quarters(const char *const *rows, int64_t offset_bytes) {
     return _mm256_insertf128_ps(first, _mm_loadu_ps((const float *)(rows[4] + offset_bytes)), 1);
 }
 
+// The same four floats in every 16 bytes.
+INLINE Vec splat_four(const float *from) { return _mm256_broadcast_ps((const __m128 *)from); }
+
 INLINE __m256 sum_to_eight(Vec x) { return x; }
 INLINE __m256 max_to_eight(Vec x) { return x; }
 
@@ -100,6 +103,8 @@ INLINE Vec load_quarters(const char *const *rows, int64_t offset_bytes) {
     x = _mm512_insertf32x4(x, _mm_loadu_ps((const float *)(rows[8] + offset_bytes)), 2);
     return _mm512_insertf32x4(x, _mm_loadu_ps((const float *)(rows[12] + offset_bytes)), 3);
 }
+
+INLINE Vec splat_four(const float *from) { return _mm512_broadcast_f32x4(_mm_loadu_ps(from)); }
 
 INLINE __m256 sum_to_eight(Vec x) {
     return _mm512_castps512_ps256(x) + _mm512_extractf32x8_ps(x, 1);

@@ -14,7 +14,7 @@ enum { FUSED_TOKENS = LANES == 8 ? PAIRED_ROWS : 2 * PAIRED_ROWS, DEQUANTIZED_DE
 
 typedef struct {
     Linear call;
-    int64_t task_tokens, task_panels, column_tasks, slice_depth;
+    int64_t heads, task_tokens, task_panels, column_tasks, slice_depth;
 } Job;
 
 // Both are x * sigmoid(z), since (1 + tanh(u)) / 2 is sigmoid(2 * u).
@@ -80,8 +80,10 @@ static SIMD void linear_task(const void *argument, int64_t task, int member) {
     int64_t tiles = ceil_div(tokens, TILE_ROWS), k_bytes = PANEL * dtype_bytes(matrix->dtype);
 
     _Alignas(LINE_BYTES) float sums[TASK_TOKENS * TASK_PANELS * PANEL];
+    int64_t head = first_panel * job->heads / panel_count(matrix);
+    const float *x = call->x + (first_token * job->heads + head) * matrix->in_size;
     Tile tile = {
-        .row_stride = matrix->in_size,
+        .row_stride = job->heads * matrix->in_size,
         .panel_stride_bytes = panel_bytes(matrix),
         .sums_stride = panels * PANEL,
         .ahead_step_bytes = ceil_div(k_bytes, tiles),
@@ -96,7 +98,7 @@ static SIMD void linear_task(const void *argument, int64_t task, int member) {
         if (tokens <= STREAMING_TOKENS) tile.ahead_bytes = STREAMING_AHEAD_BYTES;
         for (int64_t i = 0, token = 0; i < tiles; i++) {
             int64_t rows = ceil_div(tokens - token, tiles - i);
-            tile.x = call->x + (first_token + token) * matrix->in_size + k;
+            tile.x = x + token * tile.row_stride + k;
             tile.sums = sums + token * tile.sums_stride;
             multiply(matrix->dtype, rows, panels, &tile);
             tile.ahead_bytes += tile.depth * tile.ahead_step_bytes;
@@ -148,20 +150,25 @@ static SIMD void quantized_task(const void *argument, int64_t task, int member) 
         finish(call, sums + i * STRIP, first_token + i, strip * STRIP_PANELS, STRIP_PANELS);
 }
 
-static void run_linear(Team *team, const Linear *call) {
+static void run_linear(Team *team, const Linear *call, int64_t heads) {
     bool quantized = call->matrix.quantization.kind;
     int64_t depth = call->matrix.in_size, row_tasks = ceil_div(call->tokens, TASK_TOKENS);
     Job job = {
         .call = *call,
+        .heads = heads,
         .task_tokens = ceil_div(ceil_div(call->tokens, row_tasks), TILE_ROWS) * TILE_ROWS,
         // With few tokens a job has few tasks, and only small ones share out evenly.
-        .task_panels = row_tasks == 1 ? TILE_PANELS : TASK_PANELS,
+        .task_panels = row_tasks == 1 || heads > 1 ? TILE_PANELS : TASK_PANELS,
         .slice_depth = ceil_div(depth, ceil_div(depth, SLICE_DEPTH)),
     };
     if (quantized) job.task_panels = STRIP_PANELS;
     job.column_tasks = ceil_div(panel_count(&call->matrix), job.task_panels);
     int64_t tasks = ceil_div(call->tokens, job.task_tokens) * job.column_tasks;
     team_run(team, quantized ? quantized_task : linear_task, &job, tasks);
+}
+
+void multiply_heads(Team *team, const Linear *call, int64_t heads) {
+    if (call->tokens) run_linear(team, call, heads);
 }
 
 static void reorder_task(const void *argument, int64_t token, int member) {
@@ -182,7 +189,7 @@ Status linear(Team *team, const Linear *call) {
         team_run(team, reorder_task, &(Linear){call->matrix, .x = call->x, .out = x}, call->tokens);
         ordered.x = x;
     }
-    run_linear(team, &ordered);
+    run_linear(team, &ordered, 1);
     free(x);
     return OK;
 }

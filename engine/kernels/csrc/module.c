@@ -6,6 +6,7 @@
 
 #include "kernels.h"
 #include "lanes.h"
+#include "latent.h"
 #include "mamba.h"
 
 #define MATRIX_FORMAT "(O&O&illp(iplO&))"
@@ -23,6 +24,12 @@
         &(a).table_pages
 #define KEY_BIAS_FORMAT "(O&il)"
 #define KEY_BIAS_FIELDS(b) ADDRESS((b).table), &(b).dtype, &(b).positions
+#define CACHE_FORMAT "(O&illll)"
+#define CACHE_FIELDS(c) \
+    ADDRESS((c).memory), &(c).dtype, &(c).pages, &(c).page_stride_bytes, &(c).page_size, &(c).dim
+#define LATENT_BATCH_FORMAT "(" CACHE_FORMAT "O&ll" ROWS_FORMAT ")"
+#define LATENT_BATCH_FIELDS(b) \
+    CACHE_FIELDS((b).cache), ADDRESS((b).queries), &(b).tokens, &(b).heads, ROWS_FIELDS(b)
 #define ADDRESS(pointer) to_address, &(pointer)
 
 #define WITHOUT_GIL(statement) \
@@ -201,6 +208,55 @@ static PyObject *py_mix_mamba(PyObject *Py_UNUSED(module), PyObject *args) {
     return result(status, "a page is outside the pool");
 }
 
+static PyObject *py_multiply_heads(PyObject *Py_UNUSED(module), PyObject *args) {
+    Team *team;
+    Linear call = {0};
+    int64_t heads;
+    if (!PyArg_ParseTuple(args, "O&" MATRIX_FORMAT "O&O&ll", to_team, &team,
+                          MATRIX_FIELDS(call.matrix), ADDRESS(call.x), ADDRESS(call.out),
+                          &call.tokens, &heads))
+        return NULL;
+    WITHOUT_GIL(multiply_heads(team, &call, heads));
+    Py_RETURN_NONE;
+}
+
+static PyObject *py_store_latent(PyObject *Py_UNUSED(module), PyObject *args) {
+    LatentCache cache;
+    const float *values;
+    const int64_t *slots;
+    int64_t tokens;
+    Status status;
+    if (!PyArg_ParseTuple(args, CACHE_FORMAT "O&O&l", CACHE_FIELDS(cache), ADDRESS(values),
+                          ADDRESS(slots), &tokens))
+        return NULL;
+    WITHOUT_GIL(status = store_latent(&cache, values, slots, tokens));
+    return result(status, "a slot is outside the pool");
+}
+
+static PyObject *py_select_keys(PyObject *Py_UNUSED(module), PyObject *args) {
+    Team *team;
+    Selection call;
+    Status status;
+    if (!PyArg_ParseTuple(args, "O&" LATENT_BATCH_FORMAT "O&O&l", to_team, &team,
+                          LATENT_BATCH_FIELDS(call.batch), ADDRESS(call.weights),
+                          ADDRESS(call.selected), &call.count))
+        return NULL;
+    WITHOUT_GIL(status = select_keys(team, &call));
+    return result(status, "a page is outside the pool");
+}
+
+static PyObject *py_attend_latent(PyObject *Py_UNUSED(module), PyObject *args) {
+    Team *team;
+    LatentAttention call;
+    Status status;
+    if (!PyArg_ParseTuple(args, "O&" LATENT_BATCH_FORMAT "O&llfO&", to_team, &team,
+                          LATENT_BATCH_FIELDS(call.batch), ADDRESS(call.selected), &call.count,
+                          &call.value_dim, &call.scale, ADDRESS(call.out)))
+        return NULL;
+    WITHOUT_GIL(status = attend_latent(team, &call));
+    return result(status, "a page is outside the pool, or a selected position outside the context");
+}
+
 static PyObject *py_dense_layer(PyObject *Py_UNUSED(module), PyObject *args) {
     DenseLayer layer = {0};
     if (!PyArg_ParseTuple(args,
@@ -249,6 +305,10 @@ static PyMethodDef methods[] = {
     {"grouped_linear", py_grouped_linear, METH_VARARGS, NULL},
     {"mix_delta", py_mix_delta, METH_VARARGS, NULL},
     {"mix_mamba", py_mix_mamba, METH_VARARGS, NULL},
+    {"multiply_heads", py_multiply_heads, METH_VARARGS, NULL},
+    {"store_latent", py_store_latent, METH_VARARGS, NULL},
+    {"select_keys", py_select_keys, METH_VARARGS, NULL},
+    {"attend_latent", py_attend_latent, METH_VARARGS, NULL},
     {"dense_layer", py_dense_layer, METH_VARARGS, NULL},
     {"run_dense_stack", py_run_dense_stack, METH_VARARGS, NULL},
     {0},

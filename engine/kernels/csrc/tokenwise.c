@@ -51,11 +51,6 @@ INLINE void rotate(const Rotate *call, int64_t token, float *head, const float *
     if (call->pool.dtype == FLOAT8 && !norm_weight && !call->is_normed) spread(out, 2 * half);
 }
 
-INLINE void write_head(Dtype dtype, char *to, const float *head, int64_t dim) {
-    for (int64_t i = 0; i < dim; i += LANES)
-        narrow_kv(dtype, to + i * dtype_bytes(dtype), load_some(head + i, dim - i), dim - i);
-}
-
 INLINE void rotate_token(Dtype dtype, const Rotate *call, int64_t token) {
     const Pool *pool = &call->pool;
     int64_t dim = pool->head_dim, slot = call->slots[token];
