@@ -113,7 +113,7 @@ class NodeMemory:
         own = {name: measured[name] for name in self._roles}
         pools = self._least_of_ranks(gpu_pools(settings, costs, self._roles, own))
         spare_bytes = max(0, self._spare_bytes)
-        affordable = GPU_HOST_TIER_SHARE * spare_bytes / self._bytes(costs.device_bytes, pools)
+        affordable = GPU_HOST_TIER_SHARE * spare_bytes / self._bytes(costs.one_copy_bytes, pools)
         ratio = min(GPU_HOST_TIER_POOLS, affordable)
         tiers = self._stated_host_tiers() or {w: int(ratio * pages) for w, pages in pools.items()}
         pinned_bytes = sum(

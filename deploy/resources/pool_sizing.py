@@ -9,7 +9,8 @@ from functools import partial
 
 from engine.cuda.gpu import GpuMemory
 from engine.models.config import ModelConfig
-from kvstore.memory.layout import Shard
+from kvstore.memory.layout import Shard, shares_host_pool
+from kvstore.memory.page_ids import FULL
 from kvstore.memory.pool_sizes import (
     MOST_FULL_ATTN_PAGES,
     bytes_of,
@@ -18,6 +19,7 @@ from kvstore.memory.pool_sizes import (
     tier_sizes,
 )
 from kvstore.memory.sizes import TierSizes
+from kvstore.transfer.fan_out import fan_out_pages
 from wire.errors import StartupError
 from wire.settings import Role, Settings
 
@@ -31,7 +33,10 @@ GRAPH_BYTES = 512 << 20
 
 
 class PoolCosts:
-    """The bytes of a rank's pools, over all components, for a number of full-attention pages."""
+    """The bytes of a rank's pools, over all components, for a number of full-attention pages.
+
+    Ranks that share a host pool are each counted an equal part of it.
+    """
 
     def __init__(self, settings: Settings, config: ModelConfig, *, on_gpus: bool) -> None:
         self.chunk_tokens = settings.chunk_tokens or (
@@ -58,15 +63,33 @@ class PoolCosts:
 
     def host_bytes(self, role: Role, pool_pages: int, kept_host_pages: int) -> int:
         """With the room for pages on their way to and from the store."""
-        return self._rank_bytes(role, host_pages_of(self.sizes(pool_pages, kept_host_pages)))
+        pages = host_pages_of(self.sizes(pool_pages, kept_host_pages))
+        pages[FULL] += self.fan_out_pages(role)
+        return self._rank_bytes(role, pages) // self.host_sharers(role)
 
     def in_transit_bytes(self, role: Role) -> int:
-        """The host memory that windows and states need for the store, whatever is kept."""
-        return self._rank_bytes(role, host_pages_of(self.sizes(0, 0)))
+        """The host memory that windows and states need for the store, whatever is kept.
+
+        For a latent model it is what a hand-off needs to reach every rank.
+        """
+        return self.host_bytes(role, 0, 0)
 
     def kept_bytes(self, role: Role, kept_host_pages: int) -> int:
         """What a host tier adds to `in_transit_bytes`."""
         return self.host_bytes(role, 0, kept_host_pages) - self.in_transit_bytes(role)
+
+    def host_sharers(self, role: Role) -> int:
+        """How many ranks map each host pool."""
+        ranks = self._settings.ranks(role)
+        return ranks if shares_host_pool(self._layouts, ranks) else 1
+
+    def fan_out_pages(self, role: Role) -> int:
+        fans_out = role == "decode" and self.host_sharers(role) > 1
+        return fan_out_pages(self._layouts[FULL]) if fans_out else 0
+
+    def one_copy_bytes(self, role: Role, pool_pages: int) -> int:
+        """A rank's part of what its worker's device pools would take in a lower tier."""
+        return self.device_bytes(role, pool_pages) // self.host_sharers(role)
 
     def _rank_bytes(self, role: Role, pages: Mapping[str, int]) -> int:
         shard = Shard(ranks=self._settings.ranks(role))

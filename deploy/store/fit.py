@@ -8,9 +8,10 @@ from deploy.resources.pool_sizing import PoolCosts
 from deploy.store.defaults import Size, write_policy
 from deploy.store.registry import StoreNeeds, store_kind_of
 from kvstore.memory.host_pool import HEADER_BYTES
+from kvstore.memory.layout import shares_host_pool
 from kvstore.memory.page_ids import FULL
 from kvstore.memory.pool_sizes import bytes_of
-from wire.settings import Settings, WritePolicy
+from wire.settings import Role, Settings, WritePolicy
 
 
 def fit_store(
@@ -48,7 +49,7 @@ def _size(placer: WorkerPlacer) -> Size:
     tier_bytes = 0
     for placement in state.all_placements():
         pool_pages, host_pages = state.sizes[placement.worker_id]
-        tier_bytes += costs.device_bytes(placement.role, pool_pages)
+        tier_bytes += costs.one_copy_bytes(placement.role, pool_pages)
         tier_bytes += costs.kept_bytes(placement.role, host_pages)
     layouts = config.layouts(settings)
     least_bytes = bytes_of({FULL: 1, **config.reach_pages(settings.page_size)}, layouts)
@@ -59,15 +60,16 @@ def _size(placer: WorkerPlacer) -> Size:
 def _policy(ranks: RankActors, placer: WorkerPlacer) -> tuple[WritePolicy, str]:
     """Prompts make nearly all new pages, so the ranks that compute them try the store together."""
     settings, record_bytes = placer.settings, _record_bytes(placer)
-    role = "prefill" if settings.prefill else "decode"
+    role: Role = "prefill" if settings.prefill else "decode"
     placements = [placement for placement in ranks.placements if placement.role == role]
     leaders = [placement for placement in placements if placement.rank == 0]
     speeds = ranks.call(lambda _, actor: actor.prompt_tokens_per_s.remote(), WaitPolicy(), leaders)
-    page_bytes = placer.config.layouts(settings)[FULL].page_bytes
+    layouts = placer.config.layouts(settings)
+    page_bytes = layouts[FULL].page_bytes
     rates = ranks.call(
         lambda _, actor: actor.store_write_rate.remote(settings, record_bytes),
         WaitPolicy(),
-        placements,
+        leaders if shares_host_pool(layouts, settings.ranks(role)) else placements,
     ).values()
     return write_policy(
         None if None in rates else sum(rates),

@@ -14,7 +14,7 @@ from decode.scheduler import DecodeScheduler
 from decode.worker import DecodeWorker
 from deploy.resources.node_memory import rank_bytes
 from deploy.resources.pool_sizing import PoolCosts, check_weights_fit, gib
-from deploy.worker.pools import open_agent, open_host_pool, open_records
+from deploy.worker.pools import open_agent, open_host_pool, open_records, open_unserved_pools
 from engine.cores import usable_cores
 from engine.cuda.gpu import Gpu, GpuMemory
 from engine.fallbacks import Fallbacks
@@ -28,6 +28,7 @@ from engine.tp.follower import Follower
 from engine.tp.group import TPGroup
 from engine.tp.rendezvous import Rendezvous
 from kvstore.cache_manager import CacheManager
+from kvstore.memory.host_pool import HostSharing
 from kvstore.memory.layout import Shard
 from kvstore.tiering.executor import OpExecutor
 from prefill.scheduler import PrefillScheduler
@@ -60,6 +61,10 @@ class LoadedWorker:
         self._config = config
         self._costs = PoolCosts(settings, config, on_gpus=gpu is not None)
         self._chunk_tokens = self._costs.chunk_tokens
+        self._sharing: HostSharing | None = None
+        if self._costs.host_sharers(spec.role) > 1:
+            descriptor = self._rendezvous.open_shared_file()
+            self._sharing = HostSharing(descriptor, shard, self._costs.fan_out_pages(spec.role))
         self._fallbacks = Fallbacks()
         collectives = self._rendezvous.collectives
         if gpu is None:
@@ -102,23 +107,28 @@ class LoadedWorker:
         """The counts are of full-attention pages. Rank 0 waits for the other ranks."""
         spec, model, fallbacks = self._spec, self._model, self._fallbacks
         role, settings = spec.role, spec.settings
-        sizes = self._costs.sizes(pool_pages, host_pages)
+        sizes, sharing = self._costs.sizes(pool_pages, host_pages), self._sharing
+        only_loads = sharing is not None and spec.rank > 0
         with _explain_pool_oom(
             f"--{role}-cache-tokens", self._costs.device_bytes(role, pool_pages)
         ):
-            agent = open_agent(
-                model, sizes, self._chunk_tokens, role, spec.host, settings, fallbacks, self.gpu
-            )
-            runner = self._runner(agent.pools)
-        with _explain_pool_oom(
-            "--host-cache-tokens", self._costs.host_bytes(role, pool_pages, host_pages)
-        ):
-            host_pool = open_host_pool(model, sizes, agent.pools, fallbacks, self.gpu)
-        records = open_records(model, host_pool, spec.host, settings)
+            if only_loads:
+                agent, pools = None, open_unserved_pools(model, sizes, self.gpu)
+            else:
+                agent = open_agent(
+                    model, sizes, self._chunk_tokens, role, spec.host, settings, fallbacks, self.gpu
+                )
+                pools = agent.pools
+            runner = self._runner(pools)
+        host_bytes = self._costs.host_bytes(role, pool_pages, host_pages)
+        with _explain_pool_oom("--host-cache-tokens", host_bytes * self._costs.host_sharers(role)):
+            host_pool = open_host_pool(model, sizes, pools, sharing, fallbacks, self.gpu)
+        records = None if only_loads else open_records(model, host_pool, spec.host, settings)
         executor = OpExecutor(agent, host_pool, records)
         if spec.rank:
             return Follower(self._rendezvous, runner, executor, fallbacks)
-        ranks = TPGroup(self._rendezvous, runner, executor, fallbacks)
+        shared_pool = host_pool if sharing else None
+        ranks = TPGroup(self._rendezvous, runner, executor, fallbacks, shared_pool)
         tier_policies = (settings.write_policy, settings.prefetch_policy, settings.eviction_policy)
         cache = CacheManager(sizes, records is not None, *tier_policies)
         limits = (settings.page_size, self._chunk_tokens, settings.max_running_requests)

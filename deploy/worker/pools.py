@@ -9,8 +9,9 @@ from deploy.store.registry import store_kind_of
 from engine.cuda.gpu import Gpu
 from engine.fallbacks import Fallbacks
 from engine.model_loader.loader import LoadedModel
-from kvstore.memory.host_pool import HostPool
-from kvstore.memory.layout import Layout
+from kvstore.memory.buffers import PoolBlock, private_memory
+from kvstore.memory.host_pool import HostPool, HostSharing
+from kvstore.memory.layout import Layout, shares_host_pool
 from kvstore.memory.page_ids import FULL
 from kvstore.memory.pinning import HostCopier
 from kvstore.memory.pool_sizes import device_pages_of, host_pages_of
@@ -55,21 +56,33 @@ def open_agent(
     if gpu is None:
         return builder.on_cpu()
     slot_pages = _slot_pages(model.layouts, sizes)
-    if role == "prefill" and model.shard.ranks > 1:
+    ranks = model.shard.ranks
+    if role == "prefill" and ranks > 1 and not shares_host_pool(model.layouts, ranks):
         # Ranks agree once a step that a slot is filled, so it must hold what a step computes.
         slot_pages[FULL] = max(slot_pages[FULL], pages_for(chunk_tokens, settings.page_size))
     return builder.on_gpu(gpu, slot_pages)
+
+
+def open_unserved_pools(
+    model: LoadedModel, sizes: TierSizes, gpu: Gpu | None
+) -> Mapping[str, torch.Tensor]:
+    """For a rank that no transport reads or fills."""
+    block = PoolBlock(model.layouts, device_pages_of(sizes))
+    if gpu:
+        return block.pools(torch.empty(block.size_bytes, dtype=torch.uint8, device=gpu.device))
+    return block.pools(torch.frombuffer(private_memory(block.size_bytes), dtype=torch.uint8))
 
 
 def open_host_pool(
     model: LoadedModel,
     sizes: TierSizes,
     pools: Mapping[str, torch.Tensor],
+    sharing: HostSharing | None,
     fallbacks: Fallbacks,
     gpu: Gpu | None,
 ) -> HostPool:
     copier = HostCopier(gpu) if gpu else None
-    pool = HostPool(model.layouts, host_pages_of(sizes), pools, copier)
+    pool = HostPool(model.layouts, host_pages_of(sizes), pools, copier, sharing)
     if copier and (warning := copier.pin_and_check(pool.block, pool.round_trips, "the host tier")):
         fallbacks.add("host_tier", warning)
     return pool

@@ -14,15 +14,17 @@ from engine.fallbacks import Fallbacks
 from engine.runner import Runner, Wait
 from engine.tp.messages import Check, Forward, Hello, agreed_statuses, event_vector
 from engine.tp.rendezvous import RankLost, Rendezvous
+from kvstore.memory.host_pool import HostPool
 from kvstore.tiering.executor import OpExecutor
 from kvstore.tiering.ops import Cancel, Op, OpStatus
 from kvstore.transfer.agent import AgentInfo
+from kvstore.transfer.fan_out import PageFanOut
 from kvstore.transfer.multi_connector import MultiConnector
 from wire.errors import StartupError
 
 
 def hello_of(runner: Runner, executor: OpExecutor, fallbacks: Fallbacks) -> Hello:
-    agents = executor.agent.with_fallbacks()
+    agents = executor.agent.with_fallbacks() if executor.agent else {}
     infos = {name: AgentInfo(agent.endpoint, agent.staging_pages) for name, agent in agents.items()}
     return Hello(os.getpid(), infos, runner.model.chain_seed, fallbacks.parts)
 
@@ -41,9 +43,17 @@ class _Open:
 
 class TPGroup:
     def __init__(
-        self, rendezvous: Rendezvous, runner: Runner, executor: OpExecutor, fallbacks: Fallbacks
+        self,
+        rendezvous: Rendezvous,
+        runner: Runner,
+        executor: OpExecutor,
+        fallbacks: Fallbacks,
+        shared_pool: HostPool | None = None,
     ) -> None:
-        """Blocks until the other ranks have their pools."""
+        """Blocks until the other ranks have their pools.
+
+        If they share a host pool, then to stores and peers this is a worker of one rank.
+        """
         self.runner = runner
         self.fallbacks = fallbacks
         self.hellos: list[Hello] = [hello_of(runner, executor, fallbacks)]
@@ -53,12 +63,14 @@ class TPGroup:
         for rank, hello in enumerate(self.hellos):
             for part in sorted(hello.fallbacks - fallbacks.parts):
                 fallbacks.add(part, f"a slower way stands in for the {part} of rank {rank}")
-        self.connector = MultiConnector(self._run, [hello.agents for hello in self.hellos])
+        run = PageFanOut(self._run, shared_pool.fan_out_pages) if shared_pool else self._run
+        self.connector = MultiConnector(run, [each.agents for each in self.hellos if each.agents])
         self.collectives = 0
         # Called, from any thread, when a check has become worth making.
         self.on_news: Callable[[], None] = lambda: None
         self._rendezvous = rendezvous
         self._executor = executor
+        self._shares_host_pool = shared_pool is not None
         self._closed = False
         self._open: dict[int, _Open] = {}  # by op id; one rank needs no agreement, and keeps none
         self._lock = threading.RLock()  # so that every rank starts ops in one order
@@ -73,6 +85,9 @@ class TPGroup:
 
     def start(self, op: Op, report: Callable[[OpStatus], None]) -> None:
         """From any thread. `report` is called from any, with what holds for every rank."""
+        if self._shares_host_pool:
+            self._start_here_first(op, report)
+            return
         with self._lock:
             if self._rendezvous.pipes:
                 self._open[op.id] = _Open(report, OpStatus(), OpStatus())
@@ -141,6 +156,25 @@ class TPGroup:
 
         self.start(op, report)
         return await ended.get()
+
+    def _start_here_first(self, op: Op, report: Callable[[OpStatus], None]) -> None:
+        """The other ranks never wait for this one: they hear of an op when they can begin it.
+
+        One that they never hear of needs no agreement.
+        """
+
+        def pass_on() -> None:
+            nonlocal report
+            with self._lock:
+                self._send(op)
+                self._open[op.id] = _Open(report, OpStatus(), OpStatus())
+                report = partial(self._note_own, self._open[op.id])
+
+        def report_now(status: OpStatus) -> None:
+            report(status)
+
+        with self._lock:
+            self._executor.start(op, report_now, pass_on)
 
     def _note_own(self, op: _Open, status: OpStatus) -> None:
         op.own = status

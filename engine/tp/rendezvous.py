@@ -5,6 +5,7 @@ import hashlib
 import os
 import socket
 import time
+import weakref
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any
 
@@ -45,6 +46,17 @@ class Rendezvous:
         """Starts replacing each element with its minimum over the ranks, and returns the work."""
         return self._events.allreduce(vector, ReduceOp.MIN)
 
+    def open_shared_file(self) -> int:
+        """The descriptor of one new memfd. Every rank calls it, before any other use of a pipe."""
+        if self.shard.rank == 0:
+            descriptor = os.memfd_create("kvrelay-host-pool")
+            for pipe in self.pipes:
+                pipe.send(_path_of(descriptor))
+        else:
+            descriptor = os.open(self.pipes[0].recv(), os.O_RDWR)
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
     def leave(self) -> None:
         """The other ranks, and our own readers, see their pipes end."""
         for pipe in self.pipes:
@@ -57,7 +69,7 @@ class Rendezvous:
         with Listener(address, "AF_UNIX", self.shard.ranks, key) as listener:
             while len(by_rank) < self.shard.ranks - 1:
                 pipe = listener.accept()
-                pipe.send(f"/proc/{os.getpid()}/fd/{descriptor}")
+                pipe.send(_path_of(descriptor))
                 by_rank[pipe.recv()] = pipe
         self.pipes = [by_rank[rank] for rank in sorted(by_rank)]
         return descriptor
@@ -70,3 +82,7 @@ class Rendezvous:
                 time.sleep(0.05)
         self.pipes[0].send(self.shard.rank)
         return os.open(self.pipes[0].recv(), os.O_RDWR)
+
+
+def _path_of(descriptor: int) -> str:
+    return f"/proc/{os.getpid()}/fd/{descriptor}"

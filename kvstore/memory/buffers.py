@@ -3,6 +3,7 @@
 import contextlib
 import math
 import mmap
+import os
 from collections.abc import Mapping
 
 import torch
@@ -19,7 +20,19 @@ def private_memory(size_bytes: int) -> mmap.mmap:
 
     Kernels read a few kilobytes here and there, and would otherwise miss the TLB on each.
     """
-    memory = mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE)
+    return _on_huge_pages(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE))
+
+
+def shared_memory(descriptor: int, size_bytes: int) -> mmap.mmap:
+    """Maps a memfd. All who share it give the same size, so they may come in any order.
+
+    It is writable even for those who only read, since CUDA pins no other memory on some GPUs.
+    """
+    os.ftruncate(descriptor, size_bytes)
+    return _on_huge_pages(mmap.mmap(descriptor, size_bytes))
+
+
+def _on_huge_pages(memory: mmap.mmap) -> mmap.mmap:
     with contextlib.suppress(OSError):  # Linux can be built without huge pages
         memory.madvise(mmap.MADV_HUGEPAGE)
     return memory

@@ -1,13 +1,14 @@
 """One rank's pages in host memory, laid out as the records that a store keeps."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvstore.memory.buffers import private_memory
-from kvstore.memory.layout import Layout
-from kvstore.memory.page_ids import MOST_POOL_PAGES, component_of, page_ids
+from kvstore.memory.buffers import private_memory, shared_memory
+from kvstore.memory.layout import Layout, Shard
+from kvstore.memory.page_ids import FULL, MOST_POOL_PAGES, component_of, page_ids
 from kvstore.transfer.base import page_runs
 from kvstore.transfer.trial import random_bytes
 
@@ -25,6 +26,14 @@ def copy_on_host(pairs: Iterable[tuple[Tensor, Tensor]]) -> None:
         target.copy_(source)
 
 
+class HostSharing(NamedTuple):
+    """How the ranks of a latent model map one pool. Once they serve, only rank 0 writes to it."""
+
+    descriptor: int  # of a memfd that all have open
+    shard: Shard
+    fan_out_pages: int  # beyond the tier's, for kvstore/transfer/fan_out.py
+
+
 class HostPool:
     """[component][page][head][header, then KV]. So a store moves a record where it lies.
 
@@ -37,7 +46,14 @@ class HostPool:
         total_pages: Mapping[str, int],
         pools: Mapping[str, Tensor],
         gpu_copy: Copy | None,
+        sharing: HostSharing | None = None,
     ) -> None:
+        self.fan_out_pages = range(0)
+        self._rank = 0  # among those that map it
+        if sharing:
+            self.fan_out_pages = range(total_pages[FULL], total_pages[FULL] + sharing.fan_out_pages)
+            self._rank = sharing.shard.rank
+            total_pages = {FULL: max(self.fan_out_pages.stop, sharing.shard.ranks)}
         self.record_bytes = {name: HEADER_BYTES + each.head_bytes for name, each in layouts.items()}
         self._layouts = layouts
         self._gpu_copy = gpu_copy
@@ -47,7 +63,9 @@ class HostPool:
             start = size_bytes
             size_bytes += max(1, total_pages[name]) * layout.kv_heads * self.record_bytes[name]
             self._byte_ranges[name] = slice(start, size_bytes)
-        self.memory = private_memory(size_bytes)
+        self.memory = (
+            shared_memory(sharing.descriptor, size_bytes) if sharing else private_memory(size_bytes)
+        )
         self.block = torch.frombuffer(self.memory, dtype=torch.uint8)
         # Both have a row of words for each head of each page. A component of no layers has no KV.
         self._device = {
@@ -90,6 +108,7 @@ class HostPool:
         # The last pages, whose offsets are the largest. Copies from and to `sent` block.
         heads = self._layouts[name].kv_heads
         kv, records = self._device[name], self._records[name]
+        records = records[: len(records) - self._rank * heads]  # ranks check at the same time
         on_device, on_host = (page_ids(name, [len(rows) // heads - 1]) for rows in (kv, records))
         page, before = kv[-heads:], kv[-heads:].to("cpu", copy=True)
         sent = random_bytes(page.nbytes).view(torch.int64).view(page.shape)

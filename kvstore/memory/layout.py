@@ -1,6 +1,7 @@
 """The shape of a KV pool, and which heads each rank keeps in its own."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
@@ -89,7 +90,7 @@ class StateLayout:
 class LatentLayout:
     """Of latent attention. A page is [layer][token][dim], then the same for an indexer's keys.
 
-    It counts as one head, so every rank holds a copy, and a store holds it once.
+    It counts as one head, so every rank's device holds a copy. Other tiers hold it once.
     """
 
     layers: int
@@ -120,3 +121,8 @@ class LatentLayout:
 # Of a component whose pages hold tokens.
 TokenLayout = PageLayout | LatentLayout
 Layout = TokenLayout | StateLayout
+
+
+def shares_host_pool(layouts: Mapping[str, Layout], ranks: int) -> bool:
+    """Whether a worker's ranks map one host pool, and only rank 0 talks to stores and peers."""
+    return ranks > 1 and all(isinstance(layout, LatentLayout) for layout in layouts.values())

@@ -12,6 +12,7 @@ from kvstore.tiering.inflight import MOST_INFLIGHT_OPS
 from kvstore.tiering.ops import (
     Backup,
     Clear,
+    FanOut,
     Fetch,
     FindCheckpoint,
     LoadBack,
@@ -34,6 +35,7 @@ _THREADS: dict[type[Op], int] = {
     LoadBack: 1,
     Stage: 1,
     Fetch: 16,
+    FanOut: 2,
     Unpair: 1,
     Lookup: 2 * MOST_INFLIGHT_OPS,  # the prefetcher's, with FindCheckpoint, and the verifier's
     Read: MOST_INFLIGHT_OPS,
@@ -46,9 +48,12 @@ _log = logging.getLogger(__name__)
 
 
 class OpExecutor:
-    def __init__(self, agent: TransferAgent, host: HostPool, storage: PageStorage | None) -> None:
+    def __init__(
+        self, agent: TransferAgent | None, host: HostPool, storage: PageStorage | None
+    ) -> None:
+        """A rank that only loads from a shared host pool has no agent."""
         self.agent = agent
-        self._agents = agent.with_fallbacks()
+        self._agents = agent.with_fallbacks() if agent else {}
         self._host = host
         self._storage = storage
         self._executors = {
@@ -62,14 +67,20 @@ class OpExecutor:
         self._active: set[int] = set()  # started, and neither ended nor cancelled
         self._warned_s = -float("inf")
 
-    def start(self, op: Op, report: Callable[[OpStatus], None]) -> None:
-        """Returns at once. `report` is called from another thread, last with `ended`."""
+    def start(
+        self, op: Op, report: Callable[[OpStatus], None], pass_on: Callable[[], None] | None = None
+    ) -> None:
+        """Returns at once. `report` is called from another thread, last with `ended`.
+
+        Rank 0 of a shared host pool gives `pass_on`. If the other ranks have a part in the op,
+        that thread calls it before any report, once the pool holds what they are to load.
+        """
         self._active.add(op.id)
         if isinstance(op, Trial):
             executor = self._trials[op.transport]
         else:
             executor = self._executors[Lookup if isinstance(op, FindCheckpoint) else type(op)]
-        future = executor.submit(self._run, op, self._last_backup, report)
+        future = executor.submit(self._run, op, self._last_backup, report, pass_on)
         if isinstance(op, Backup):
             self._last_backup = future
 
@@ -84,7 +95,11 @@ class OpExecutor:
             executor.shutdown(wait=False, cancel_futures=True)
 
     def _run(
-        self, op: Op, backup: Future[OpStatus], report: Callable[[OpStatus], None]
+        self,
+        op: Op,
+        backup: Future[OpStatus],
+        report: Callable[[OpStatus], None],
+        pass_on: Callable[[], None] | None,
     ) -> OpStatus:
         pages, error = 0, ""
         started_s = time.monotonic()
@@ -92,7 +107,7 @@ class OpExecutor:
             if not isinstance(op, Lookup | FindCheckpoint | Trial | Unpair):
                 _check_backup(backup)
             started_s = time.monotonic()
-            for pages in self._work(op):
+            for pages in self._work(op, pass_on):
                 if op.id not in self._active:
                     break
                 report(OpStatus(pages=pages))
@@ -108,12 +123,17 @@ class OpExecutor:
         report(status := OpStatus(True, pages, error, time.monotonic() - started_s))
         return status
 
-    def _work(self, op: Op) -> Iterable[int]:
+    def _work(self, op: Op, pass_on: Callable[[], None] | None) -> Iterable[int]:
         storage = self._storage
         match op:
             case Backup():
                 self._host.back_up(op.device_pages, op.host_pages)
-            case LoadBack():
+            case FanOut() if pass_on:
+                self._host.back_up(op.device_pages, op.host_pages)
+                pass_on()
+            case LoadBack() | FanOut():
+                if pass_on:
+                    pass_on()
                 self._host.load(op.host_pages, op.device_pages)
             case Stage():
                 next(agent for agent in self._agents.values() if agent.staging_pages).stage(op)

@@ -3,6 +3,8 @@
 On each rank an op that touches pages begins only after every earlier Backup has ended. Pages in
 memory are listed by their ids (kvstore/memory/page_ids.py), so one op may move those of several
 components.
+
+Where ranks share a host pool, rank 0 makes them alone, except for LoadBack and FanOut.
 """
 
 import itertools
@@ -115,6 +117,14 @@ class Fetch(Op):
     device_pages: Sequence[int]
     staged_pages: Sequence[int] = ()
     transport: str = ""
+
+
+@dataclass(eq=False)
+class FanOut(Op):
+    """Rank 0 copies pages to spare ones of a shared host pool, and then the others load them."""
+
+    device_pages: Sequence[int]
+    host_pages: Sequence[int]
 
 
 @dataclass(eq=False)

@@ -27,6 +27,7 @@ PAIRS = [(1, 2), (2, 1), (2, 2), (1, 4), (4, 1)]
 # no full layer. The other families add only what tests/engine/test_tensor_parallel.py checks.
 PAIRS_OF = dict.fromkeys(FAMILIES, ((2, 4),))
 PAIRS_OF |= dict.fromkeys(["llama3", "gpt-oss", "qwen3-next"], PAIRS)
+PAIRS_OF |= dict.fromkeys(["deepseek-v3", "glm-5"], ())  # in test_latent_pages.py
 PAIRS_OF |= dict.fromkeys(["mistral", "qwen3", "mistral-window"], ((1, 2), (4, 1)))
 
 

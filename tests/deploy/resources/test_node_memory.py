@@ -3,7 +3,7 @@ import pytest
 from deploy.resources.node_memory import NodeMemory
 from deploy.resources.placement import NodeResources, plan_placements
 from engine.cuda.gpu import GpuMemory
-from kvstore.memory.layout import PageLayout, StateLayout
+from kvstore.memory.layout import LatentLayout, PageLayout, StateLayout
 from kvstore.memory.page_ids import FULL, STATE, WINDOW
 from tests.deploy.configs import config_of
 from wire.errors import StartupError
@@ -62,6 +62,18 @@ def test_on_gpus_ranks_get_the_least_pool_and_twice_that_of_the_host_if_it_can_s
     assert sizes_gib(500, **gpus) == [(6, 12), (8, 16)]
     assert sizes_gib(30, store_gib=2, **gpus) == [(6, 6), (8, 8)]
     assert sizes_gib(30, host_cache_tokens=15 * TOKENS_PER_GIB, **gpus) == [(6, 15), (8, 15)]
+
+
+def test_the_ranks_of_a_latent_model_pay_for_one_host_tier():
+    latent = {"config": config_of({FULL: LatentLayout(128, 16, 512, 0, 0, "bfloat16")})}
+    # 3.5 GiB for the model, and 0.25 for passing hand-offs on. Four ranks' shares make one tier.
+    assert sizes_gib(3.75 + 40, decode_tp=4, **latent) == [(4, 1), (4, 4)]
+    latent |= {"gpus_free_gib": [8.5] * 5, "decode_tp": 4}
+    assert sizes_gib(64, **latent) == [(8, 16), (8, 16)]
+    assert sizes_gib(32, **latent) == [(8, 8), (8, 8)]
+    assert sizes_gib(32.25, host_cache_tokens=16 * TOKENS_PER_GIB, **latent) == [(8, 16), (8, 16)]
+    with pytest.raises(StartupError, match="lower --host-cache-tokens"):
+        sizes_gib(32.2, host_cache_tokens=16 * TOKENS_PER_GIB, **latent)
 
 
 def test_a_model_with_no_full_attention_is_sized_by_its_windows():

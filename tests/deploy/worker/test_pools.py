@@ -37,7 +37,7 @@ def open_agent(role, gpu):
 def test_pools_take_the_memory_that_was_counted(gpu):
     agent = open_agent("decode", gpu)
     assert sum(pool.nbytes for pool in agent.pools.values()) == COSTS.device_bytes("decode", 100)
-    host = pools.open_host_pool(MODEL, COSTS.sizes(100, 50), agent.pools, Fallbacks(), gpu)
+    host = pools.open_host_pool(MODEL, COSTS.sizes(100, 50), agent.pools, None, Fallbacks(), gpu)
     headers_bytes = 64 * (100 * 2 + 32 * 2 + 16 * 4)
     assert len(host.memory) == COSTS.host_bytes("decode", 100, 50) + headers_bytes
 

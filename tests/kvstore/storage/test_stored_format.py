@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from engine.model_loader.config_file import read_config
+from engine.models.latent.config import IndexerConfig, LatentConfig
 from kvstore.memory.host_pool import HostPool
 from kvstore.memory.layout import PageLayout, Shard, StateLayout
 from kvstore.memory.page_ids import FULL, STATE, WINDOW, page_ids
@@ -79,6 +80,13 @@ HYBRID_FILES = {
         "0000803f000000c0"
     ),
 }
+LATENT_FILES = {
+    "40/6210a4ec08fa4db3-40c202fdab126380abef1a4ff5dcbbd8-0000000000000000-full-0.kv": (
+        "6b7672656c617900010000000000000040c202fdab126380abef1a4ff5dcbbd8"
+        "66756c6c00000000000000000000000020000000000000004e6458fa00000000"
+        "0000003c0040004200440045004600470048804800498049004a804a004b804b"
+    ),
+}
 
 
 def open_store(tmp_path, pool):
@@ -110,6 +118,30 @@ def test_it_is_read(tmp_path):
     assert list(records.read(pages, [0, 1])) == [2]
     host.load([0, 1], [0, 1])
     assert pool.equal(KV)
+
+
+def test_a_latent_record_has_each_layers_latents_and_then_the_indexers_keys(tmp_path):
+    indexer = IndexerConfig(heads=1, head_dim=2, top_k=1, layers=(1,), interleaved_rope=False)
+    config = LatentConfig(None, 1, 2, 1, 1, 1.0, False, indexer)
+    layout = config.layout(layers=2, page_size=2, dtype="float16")
+    pool = torch.zeros(1, *layout.page_shape, dtype=torch.float16)
+    (first, _), (second, keys) = (config.caches(pool, 2, layer) for layer in range(2))
+    first[0] = torch.tensor([[0, 1, 2], [3, 4, 5]])
+    second[0] = torch.tensor([[6, 7, 8], [9, 10, 11]])
+    keys[0] = torch.tensor([[12, 13], [14, 15]])
+
+    host = HostPool({FULL: layout}, {FULL: 2}, {FULL: pool}, None)
+    store = FileStore(tmp_path, 1 << 20, host.memory, host.record_bytes, 0)
+    records = PageStorage(store, host, bytes.fromhex("6210a4ec08fa4db3"), Shard(0, 4), {FULL: 1})
+    pages = [StoredPage(bytes.fromhex("40c202fdab126380abef1a4ff5dcbbd8"), b"")]
+    host.back_up([0], [0])
+    assert list(records.write(pages, [0])) == [1]
+    written = {str(f.relative_to(tmp_path)): f.read_bytes().hex() for f in tmp_path.glob("*/*")}
+    assert written == LATENT_FILES
+    pool.zero_()
+    assert list(records.read(pages, [1])) == [1]
+    host.load([1], [0])
+    assert pool.flatten().tolist() == list(range(16))
 
 
 def test_only_records_that_fail_their_checksum_are_removed(tmp_path, monkeypatch):
