@@ -16,7 +16,7 @@ from benchmarks.gpu.tables import Tables
 from benchmarks.gpu.workloads import CEILINGS, UNQUANTIZED, Setup
 
 # In the order in which they run, so that a time limit takes the slow and the least important.
-PARTS = ("hand-off", "default", "no-deterministic", "quantized", "transformers")
+PARTS = ("hand-off", "default", "no-deterministic", "latent", "quantized", "transformers")
 FAULT = "FAILED: "  # begins each of the last lines
 
 
@@ -48,6 +48,10 @@ def benchmark(
         "no-deterministic": (
             Part(model, served, {"deterministic": False}),
             partial(tables.model, False),
+        ),
+        "latent": (
+            Part("benchmarks.gpu.latent:measure_latent", [w.name for w in setup.latent()], {}),
+            tables.latent,
         ),
         "quantized": (
             Part("benchmarks.gpu.quantized:measure_quantized", [UNQUANTIZED, *SCHEMES], {}),

@@ -69,6 +69,17 @@ class Tables:
             if (fastest := result["times"][0][0]) != "cuda_ipc":
                 self._fault(row, f"{fastest} stands in for cuda_ipc")
 
+    def latent(self, row: str, result: Result) -> None:
+        if self._has_figures(row, result) and row != START:
+            nearer = "bytes"
+            if self._ceilings:
+                nearer = max(
+                    "bytes", "flops", key=lambda w: result[w] / self._ceilings[f"{w}_per_s"]
+                )
+            share = self._share({nearer: result[nearer], "time_s": result["time_s"]}, "time_s")
+            time_ms = f"{1000 * result['time_s']:.3f}"
+            self._row({"One layer": row, "ms": time_ms, "Of the nearer ceiling": share})
+
     def quantized(self, row: str, result: Result) -> None:
         if self._has_figures(row, result) and row != START:
             if row == UNQUANTIZED:

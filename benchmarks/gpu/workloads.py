@@ -14,6 +14,15 @@ LLAMA_8B = {
     "dtype": "bfloat16",
 }
 
+DEEPSEEK_V3_2 = {
+    "num_attention_heads": 128,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+}
+
 CEILINGS = "Ceilings"
 UNQUANTIZED = "16 bits"
 
@@ -41,6 +50,16 @@ class Workload(NamedTuple):
         return self._replace(name=f"{self.name}, {draw}", draw=draw)
 
 
+class LatentWorkload(NamedTuple):
+    kernel: Literal["dense", "sparse", "indexer"]
+    heads: int
+    step: Workload
+
+    @property
+    def name(self) -> str:
+        return f"{self.step.name}, {self.kernel}, {self.heads} heads"
+
+
 @dataclass(frozen=True)
 class Setup:
     """It travels between processes as JSON."""
@@ -61,6 +80,9 @@ class Setup:
     # For quantised kernels alone.
     experts: int = 32
     expert_inner_size: int = 1536
+    # For latent attention alone. A batch's keys are several times the size of L2.
+    latent_shape: dict[str, int] = field(default_factory=DEEPSEEK_V3_2.copy)
+    latent_context_tokens: int = 16_384
 
     def greedy(self) -> list[Workload]:
         prompt, prefix, turn = self.prompt_tokens, self.prefix_tokens, self.turn_tokens
@@ -69,6 +91,22 @@ class Setup:
             Workload(f"Decode, batch {self.batch_rows}", self.batch_rows, self.context_tokens, 1),
             Workload(f"Prefill, {prompt:,} tokens", 1, 0, prompt),
             Workload(f"Prefill, {turn:,} tokens on {prefix:,} cached", 1, prefix, turn),
+        ]
+
+    def latent(self) -> list[LatentWorkload]:
+        """With all heads on one rank, and with an eighth of them."""
+        _, batch, prompt, turn = self.greedy()
+        context, prefix = self.latent_context_tokens, self.prefix_tokens
+        batch = batch._replace(name=f"{batch.name} on {context:,}", cached_tokens=context)
+        alone = Workload(f"Decode, batch 1 on {prefix:,}", 1, prefix, 1)
+        heads, index_heads = (
+            self.latent_shape[n] for n in ("num_attention_heads", "index_n_heads")
+        )
+        dense = [(h, step) for h in (heads, heads // 8) for step in (batch, alone, prompt)]
+        return [
+            *(LatentWorkload("dense", *each) for each in dense),
+            *(LatentWorkload("sparse", heads, step) for step in (batch, turn)),
+            *(LatentWorkload("indexer", index_heads, step) for step in (batch, alone, turn)),
         ]
 
     def drawn(self) -> list[Workload]:

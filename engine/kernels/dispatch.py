@@ -32,6 +32,10 @@ class KernelDispatcher:
             "experts": Versions(triton.experts.mix, torch_ops.mix_experts),
             "delta_rule": Versions(triton.delta.mix, torch_ops.mix_delta),
             "mamba": Versions(triton.mamba.mix, torch_ops.mix_mamba),
+            "head_products": Versions(triton.latent.multiply_heads, torch_ops.multiply_heads),
+            "latent_store": Versions(triton.latent.store, torch_ops.store_latent),
+            "indexer": Versions(triton.latent.select, torch_ops.select),
+            "latent_attention": Versions(triton.latent.attend, torch_ops.attend_latent),
             "rank_sum": Versions(tokenwise.add_parts, torch_ops.add_parts),
         }
         # Only engine/self_check changes it.
@@ -44,6 +48,13 @@ class KernelDispatcher:
         triton, kernel = self.triton, self.kernel
         experts = SimpleNamespace(
             pack=triton.experts.pack, route=kernel("expert_routing"), mix=kernel("experts")
+        )
+        latent = SimpleNamespace(
+            pack_heads=triton.latent.pack_heads,
+            multiply_heads=kernel("head_products"),
+            store=kernel("latent_store"),
+            select=kernel("indexer"),
+            attend=kernel("latent_attention"),
         )
         kernels = SimpleNamespace(
             pack=triton.pack,
@@ -58,5 +69,6 @@ class KernelDispatcher:
             experts=experts,
             delta=SimpleNamespace(mix=kernel("delta_rule")),
             mamba=SimpleNamespace(mix=kernel("mamba")),
+            latent=latent,
         )
         return cast(Kernels[Any], kernels)

@@ -4,6 +4,7 @@ A worker checks the Triton kernels against these, and under --no-deterministic o
 Some wait for the device, so no graph can hold them.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -13,11 +14,13 @@ from engine.batch import Batch
 from engine.kernels.delta import DeltaWeights, PlainDelta
 from engine.kernels.experts import LoopedBank, LoopedExperts
 from engine.kernels.interface import HeadNorm, Rotation
+from engine.kernels.latent import PlainLatent
 from engine.kernels.mamba import MambaWeights, PlainMamba
 from engine.kernels.plain import PlainKernels, read_kv, window_starts
 from engine.kernels.torch_products import TorchProducts
 from engine.kernels.triton_ops.experts import TritonBank
 from engine.kernels.triton_ops.packing import of_expert
+from wire.keys import pages_for
 
 _PLAIN, _PRODUCTS = PlainKernels(), TorchProducts()
 _EXPERTS: LoopedExperts[Any] = LoopedExperts(_PRODUCTS)
@@ -25,6 +28,7 @@ _MOST_SCORES = 1 << 26  # at once, since a chunk's on a long context would take 
 
 linear, gated_linear = _PRODUCTS.linear, _PRODUCTS.gated_linear
 route = _EXPERTS.route
+multiply_heads, store_latent = PlainLatent().multiply_heads, PlainLatent().store
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -85,6 +89,51 @@ def attend(
                 totals = totals.logaddexp(sinks.view(kv_heads, -1, 1, 1))
             out.append(torch.einsum("hgqk,hkd->qhgd", scores.sub_(totals).exp_(), values))
     return torch.cat(out).flatten(1).to(queries.dtype)
+
+
+def select(queries: Tensor, weights: Tensor, batch: Batch, cache: Tensor, count: int) -> Tensor:
+    selected = queries.new_full((len(queries), count), -1, dtype=torch.int32)
+    for tokens, keys, unseen in _latent_runs(batch, cache, queries.shape[1]):
+        scores = (queries[tokens].float() @ keys.T).relu_().mul_(weights[tokens, :, None]).sum(1)
+        ranked = scores.masked_fill_(unseen, -torch.inf).sort(descending=True, stable=True)
+        best = ranked.indices[:, :count].sort().values
+        selected[tokens, : best.shape[1]] = best.masked_fill(unseen.gather(1, best), -1)
+    return selected
+
+
+def attend_latent(
+    queries: Tensor,
+    batch: Batch,
+    cache: Tensor,
+    value_dim: int,
+    scale: float,
+    selected: Tensor | None = None,
+) -> Tensor:
+    out = queries.new_empty(*queries.shape[:2], value_dim)
+    for tokens, keys, unseen in _latent_runs(batch, cache, queries.shape[1]):
+        if selected is not None:
+            picks = selected[tokens].long()
+            unseen.fill_(True).scatter_(1, picks.where(picks >= 0, picks[:, :1]), False)
+        scores = (scale * queries[tokens].float() @ keys.T).masked_fill_(
+            unseen[:, None], -torch.inf
+        )
+        out[tokens] = scores.softmax(2) @ keys[:, :value_dim]
+    return out
+
+
+def _latent_runs(batch: Batch, cache: Tensor, heads: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Runs of a row's tokens, each with the row's keys and which of them come after each token."""
+    starts, ends = batch.row_starts.tolist(), batch.context_tokens.tolist()
+    for start, stop, end, table in zip(starts, starts[1:], ends, batch.page_tables, strict=False):
+        keys = cache[table[: pages_for(end, cache.shape[1])]].flatten(0, 1)[:end].float()
+        at_once = max(1, _MOST_SCORES // (heads * end))
+        for first in range(start, stop, at_once):
+            tokens = slice(first, min(first + at_once, stop))
+            yield (
+                tokens,
+                keys,
+                torch.arange(end, device=keys.device) > batch.positions[tokens, None],
+            )
 
 
 def mix_experts(x: Tensor, bank: TritonBank, chosen: Tensor, shares: Tensor) -> Tensor:

@@ -22,12 +22,15 @@ def expect_close(
 
     Trained weights make some features far larger than others, and a sum that cancels keeps the
     error of its terms. So an element may err by a share of its row's and its column's size too.
+    Integers must be equal.
     """
     actual, expected = actual.float(), expected.float()
     known = expected.isfinite()
     squares = expected.square().masked_fill_(~known, 0)
     scale = squares.sqrt() + squares.mean(0).sqrt() + squares.mean(1, keepdim=True).sqrt()
-    tolerance = max(_ROUNDINGS * torch.finfo(dtype).eps, _LEAST_TOLERANCE, least_tolerance)
+    tolerance = 0.0
+    if dtype.is_floating_point:
+        tolerance = max(_ROUNDINGS * torch.finfo(dtype).eps, _LEAST_TOLERANCE, least_tolerance)
     # Not `>`, which a NaN would pass.
     wrong = known & ~((actual - expected).abs() <= tolerance * scale)
     if count := int(wrong.sum()):

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from engine.batch import Batch, BatchRow
 from engine.kernels import fp8_kv
@@ -33,6 +34,7 @@ _CONTEXT_TOKENS = 4700
 # For each multiprocessor. Rounding to 16 bits hides another order of sums in all but about one
 # result in 10,000, so a check of invariance needs very many.
 _DECODE_ROWS = 8
+_ALIGNMENT = 16
 _LAYERS, _LAYER = 2, 1
 _NOT_INVARIANT = "a token's result depends on its batch"
 
@@ -141,24 +143,71 @@ class KernelCheck:
         # Large enough that a few keys decide each result, so that a lost one shows.
         queries = 3 * self._random(queries, context, queries.shape[1])
 
-        def run(kernel: Kernel, spans: Sequence[range]) -> Any:
-            rows = [BatchRow([0] * len(span), span.start, pages, None) for span in spans]
-            batch = self._batch(rows, page_size)
+        def run(kernel: Kernel, batch: Batch) -> Any:
             own = queries[batch.positions]
             return kernel(
                 own, batch, pool, _LAYER, window_tokens, sinks, softcap, chunked, key_bias
             )
 
-        whole = run(self.versions.triton, [range(context)])
-        first, last = range(context)[:_TOKENS], range(context)[-_TOKENS:]
-        decoding = [range(token, token + 1) for token in range(context)[::-1]]
-        few = [decoding[0], decoding[context // 2], decoding[-1]]
-        many = decoding[:: max(1, context // (_DECODE_ROWS * self.kernels.gpu.multiprocessors))]
-        for spans in ([first, *few], [last], few, many):
-            actual = run(self.versions.triton, spans)
-            if spans is not many:  # for which torch would take long
-                expect_close(actual, run(self.versions.torch, spans), queries.dtype)
-            self._expect_same(actual, whole[[t for span in spans for t in span]], queries.dtype)
+        self._in_any_batch(run, context, page_size, queries.dtype)
+
+    def head_products(self, x: Tensor, matrices: Tensor) -> None:
+        self._tokenwise(lambda kernel, x: kernel(x, matrices).flatten(1), [x], [1, 2 * _TOKENS])
+
+    def latent_store(self, values: Tensor, _: Batch, cache: Tensor) -> None:
+        page_size = cache.shape[1]
+
+        def run(kernel: Kernel, values: Tensor) -> Tensor:
+            own = self._latent_cache(cache, values.new_zeros(len(values) + 3, values.shape[1]))
+            row = BatchRow([0] * len(values), 3, range(len(own))[::-1], None)
+            batch = self._batch([row], page_size)
+            kernel(values, batch, own)
+            return own[batch.slots // page_size, batch.slots % page_size].to(values.dtype)
+
+        self._tokenwise(run, [values])
+
+    def indexer(
+        self, queries: Tensor, weights: Tensor, _: Batch, cache: Tensor, count: int
+    ) -> None:
+        context = min(_CONTEXT_TOKENS, self.max_model_len)
+
+        def integers(like: Tensor, *shape: int) -> Tensor:
+            """Their sums are exact, so torch must pick the very same, also among equal scores."""
+            return self._random(like, context, *shape).round_()
+
+        cache = self._latent_cache(cache, integers(queries, cache.shape[2]))
+        queries, weights = (integers(each, *each.shape[1:]) for each in (queries, weights))
+
+        def run(kernel: Kernel, batch: Batch) -> Any:
+            return kernel(queries[batch.positions], weights[batch.positions], batch, cache, count)
+
+        self._in_any_batch(run, context, cache.shape[1], torch.int32)
+
+    def latent_attention(
+        self,
+        queries: Tensor,
+        _: Batch,
+        cache: Tensor,
+        value_dim: int,
+        scale: float,
+        selected: Tensor | None = None,
+    ) -> None:
+        context, dim = min(_CONTEXT_TOKENS, self.max_model_len), queries.shape[2]
+        cache = self._latent_cache(cache, self._random(queries, context, dim))
+        # As for other attention, a few keys decide each result.
+        queries = self._random(queries, context, *queries.shape[1:]).mul_(3 * dim**-0.5 / scale)
+        if selected is not None:  # spread evenly over each token's keys
+            count, ranks = selected.shape[1], torch.arange(selected.shape[1], device=cache.device)
+            keys = torch.arange(1, context + 1, device=cache.device)[:, None]
+            selected = (ranks * keys.clamp_min(count) // count).where(ranks < keys, -1).int()
+
+        def run(kernel: Kernel, batch: Batch) -> Any:
+            picks = None if selected is None else selected[batch.positions]
+            return kernel(queries[batch.positions], batch, cache, value_dim, scale, picks).flatten(
+                1
+            )
+
+        self._in_any_batch(run, context, cache.shape[1], queries.dtype)
 
     def delta_rule(
         self,
@@ -190,6 +239,42 @@ class KernelCheck:
             self._expect_same(pieced, ours, projected.dtype)
 
     mamba = delta_rule
+
+    def _in_any_batch(
+        self,
+        run: Callable[[Kernel, Batch], Tensor],
+        context: int,
+        page_size: int,
+        dtype: torch.dtype,
+    ) -> None:
+        """Runs the tokens of one sequence, whose pages are in reverse, in many kinds of batch."""
+        pages = range(pages_for(context, page_size))[::-1]
+
+        def batch_of(spans: Sequence[range]) -> Batch:
+            rows = [BatchRow([0] * len(span), span.start, pages, None) for span in spans]
+            return self._batch(rows, page_size)
+
+        whole = run(self.versions.triton, batch_of([range(context)]))
+        first, last = range(context)[:_TOKENS], range(context)[-_TOKENS:]
+        decoding = [range(token, token + 1) for token in range(context)[::-1]]
+        few = [decoding[0], decoding[context // 2], decoding[-1]]
+        many = decoding[:: max(1, context // (_DECODE_ROWS * self.kernels.gpu.multiprocessors))]
+        for spans in ([first, *few], [last], few, many):
+            batch = batch_of(spans)
+            actual = run(self.versions.triton, batch)
+            if spans is not many:  # for which torch would take long
+                expect_close(actual, run(self.versions.torch, batch), dtype)
+            self._expect_same(actual, whole[batch.positions], dtype)
+
+    def _latent_cache(self, like: Tensor, keys: Tensor) -> Tensor:
+        """Holds `keys`. It is aligned as `like` is, since Triton compiles for an alignment."""
+        _, page_size, dim = like.shape
+        page_values, first = page_size * dim, like.storage_offset() % _ALIGNMENT
+        stride = page_values + _ALIGNMENT + (like.stride(0) - page_values) % _ALIGNMENT
+        pool = keys.new_zeros(pages_for(len(keys), page_size), stride)
+        padded = functional.pad(keys, (0, 0, 0, -len(keys) % page_size))
+        pool[:, first : first + page_values] = padded.view(-1, page_values)
+        return pool.to(like.dtype)[:, first : first + page_values].view(-1, page_size, dim)
 
     def _product(
         self, run: Callable[..., Tensor], like: Sequence[Tensor], matrix: TritonMatrix

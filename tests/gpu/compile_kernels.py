@@ -1,8 +1,8 @@
 """Compiles, with no GPU, what a step launches: `python -m tests.gpu.compile_kernels 90`.
 
-Names of MODELS, quantisation SCHEMES or ATTENTIONS may follow. It prints a line of JSON for each
-compilation. The tensors are on the `meta` device and have no values, so code that waits for one
-raises.
+Names of MODELS, quantisation SCHEMES, ATTENTIONS or LATENTS may follow. It prints a line of JSON
+for each compilation. The tensors are on the `meta` device and have no values, so code that waits
+for one raises.
 """
 
 import json
@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -80,6 +81,29 @@ ATTENTIONS = {
     "FP8 KV": (torch.float8_e4m3fn, 128, {}),
     "FP8 KV, capped in chunks": (torch.float8_e4m3fn, 96, _CAPPED_IN_CHUNKS),
     "heads of 512": (torch.bfloat16, 512, {}),
+}
+
+
+class Latent(NamedTuple):
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    heads: int
+    head_dim: int = 128
+    latent_dim: int = 512
+    rope_dim: int = 64
+    page_size: int = 16
+    indexer: tuple[int, int, int] | None = None  # its heads, their size, and its top-k
+
+
+_BF16, _FP8 = torch.bfloat16, torch.float8_e4m3fn
+# Latent attention alone.
+LATENTS = {
+    "DeepSeek-V3": Latent(_BF16, _BF16, 16),
+    "DeepSeek-V3, FP8 KV": Latent(_BF16, _FP8, 128),
+    "DeepSeek-V3.2": Latent(_BF16, _BF16, 128, indexer=(64, 128, 2048)),
+    "GLM-5, FP8 KV": Latent(_BF16, _FP8, 8, 192, indexer=(32, 128, 2048)),
+    "odd latent": Latent(torch.float16, torch.float16, 5, 10, 37, 6, 7, (3, 10, 9)),
+    "float32 latent": Latent(torch.float32, torch.float32, 16, indexer=(64, 128, 2048)),
 }
 # The tokens of each row. Between them, counts that are 1, multiples of 16 and neither.
 STEPS = [[1], [1] * 64, [4096], [1, 37, 1], [2] * 16, [1] * 300]
@@ -183,6 +207,29 @@ def run_attention(name, gpu):
             kernels.attend(queries, batch, pool, 1, key_bias=key_bias, **options)
 
 
+def run_latent(model, gpu):
+    kernels, dim = TritonKernels(model.dtype, gpu=gpu).latent, model.latent_dim + model.rope_dim
+    matrices = kernels.pack_heads(empty(model.heads, model.latent_dim, model.head_dim))
+
+    def cache(dim):
+        return empty(35_000, 61, model.page_size, dim, dtype=model.cache_dtype)[:, 1]
+
+    for row_tokens in STEPS:
+        pages = range(163_840 // model.page_size + 1)
+        rows = [BatchRow([0] * n, 1000 * (n % 160), pages, None) for n in row_tokens]
+        batch, selected = Batch.of(rows, model.page_size).moved(upload), None
+        vectors = partial(empty, sum(row_tokens), dtype=model.dtype)
+        with NoOtherUploads():
+            kernels.store(vectors(dim), batch, cache(dim))
+            kernels.multiply_heads(vectors(model.heads, model.head_dim), matrices)
+            if model.indexer:
+                heads, size, count = model.indexer
+                weights = vectors(heads).float()
+                selected = kernels.select(vectors(heads, size), weights, batch, cache(size), count)
+            queries = vectors(model.heads, dim)
+            kernels.attend(queries, batch, cache(dim), model.latent_dim, 0.1, selected)
+
+
 def upload(host):
     return empty(*host.shape, dtype=host.dtype)
 
@@ -241,12 +288,14 @@ def describe(kernel):
 def main():
     gpu = GPUS[int(sys.argv[1])]
     compiled = compile_instead_of_launching(gpu.capability)
-    for name in sys.argv[2:] or [*MODELS, *SCHEMES, *ATTENTIONS]:
+    for name in sys.argv[2:] or [*MODELS, *SCHEMES, *ATTENTIONS, *LATENTS]:
         compiled.clear()
         if name in SCHEMES:
             run_quantized(SCHEMES[name], gpu)
         elif name in ATTENTIONS:
             run_attention(name, gpu)
+        elif name in LATENTS:
+            run_latent(LATENTS[name], gpu)
         else:
             run_model(MODELS[name], gpu)
         for kernel in compiled:

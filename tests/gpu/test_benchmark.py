@@ -14,9 +14,10 @@ import transformers
 from benchmarks.gpu import handoff
 from benchmarks.gpu.__main__ import PARTS, benchmark
 from benchmarks.gpu.isolation import CUT_OFF, FAILED, SKIPPED, START, Part, TimeLimits, measure
+from benchmarks.gpu.latent import latent_work
 from benchmarks.gpu.served import Requests
 from benchmarks.gpu.tables import Tables
-from benchmarks.gpu.workloads import CEILINGS, LLAMA_8B, Setup
+from benchmarks.gpu.workloads import CEILINGS, DEEPSEEK_V3_2, LLAMA_8B, Setup
 from benchmarks.harness.limits import prefill_flops, step_bytes
 from engine.model_loader.config_file import read_config
 from engine.self_check import kernels as kernels_check
@@ -38,6 +39,8 @@ TINY = Setup(
     matrix_size=32,
     experts=2,
     expert_inner_size=16,
+    latent_shape=dict.fromkeys(DEEPSEEK_V3_2, 8),
+    latent_context_tokens=9,
 )
 
 
@@ -49,6 +52,23 @@ def test_the_work_that_llama_8b_is_credited_with(tmp_path):
     assert decode_bytes == pytest.approx(2 * 7.505e9 + 64 * 2048 * 2**17, rel=1e-3)
     assert prefill_flops(config, 0, 4096) == pytest.approx(57.2e12 + 4.4e12, rel=1e-3)
     assert prefill_flops(config, 100_000, 100_256) == pytest.approx(3.57e12 + 13.44e12, rel=1e-3)
+
+
+def test_latent_attention_is_held_to_the_nearer_ceiling(capsys):
+    setup = Setup()
+    tables = Tables(setup)
+    tables.ceilings(CEILINGS, {"card": "A card", "bytes_per_s": 3e12, "flops_per_s": 600e12})
+    for workload in setup.latent():
+        tables.latent(workload.name, latent_work(setup, workload) | {"time_s": 1e-3})
+    printed = capsys.readouterr().out
+    # A key has 1,152 bytes, and takes 2,176 operations a head. The indexer's has 256 of each.
+    for row, share in [
+        ("dense, 128 heads", "49% of matmul"),
+        ("dense, 16 heads", "40% of copy"),
+        ("sparse, 128 heads", "6% of matmul"),
+        ("indexer, 64 heads", "9% of copy"),
+    ]:
+        assert f"batch 64 on 16,384, {row} | 1.000 | {share} |" in printed
 
 
 def test_the_benchmark_runs_to_its_end_on_a_tiny_shape(gpu, monkeypatch, capsys):
@@ -63,6 +83,7 @@ def test_the_benchmark_runs_to_its_end_on_a_tiny_shape(gpu, monkeypatch, capsys)
     def measure_here(part, report):
         rows = part.rows if part.options.get("deterministic", True) else part.rows[:1]
         rows = rows[:2] if part.function.endswith("quantized") else rows
+        rows = rows[::3] if part.function.endswith("latent") else rows
         names = iter([START, *rows])
         function = pkgutil.resolve_name(part.function)
         function(gpu, TINY, rows, lambda result: report(next(names), result), **part.options)
@@ -71,7 +92,7 @@ def test_the_benchmark_runs_to_its_end_on_a_tiny_shape(gpu, monkeypatch, capsys)
     assert benchmark(TINY, PARTS, measure_here) == []
     printed = capsys.readouterr().out
     assert len(re.findall(r"kernel checks \d.* Fallbacks: none", printed)) == 2
-    assert len(re.findall(r"\d% of (copy|matmul)", printed)) == 2 * 5
+    assert len(re.findall(r"\d% of (copy|matmul)", printed)) == 2 * 5 + 4
     draws = re.findall(r"batch \d, (\S+) \| [\d.]+ \| [\d.]+ \|", printed)
     assert draws == 2 * ["top-p", *["grammar"] * bool(find_spec("llguidance")), "penalty"]
     assert printed.count("by kernel | Calls") == 4

@@ -26,7 +26,7 @@ BUILDS = dict.fromkeys(TARGETS, EVERY_KERNEL) | {
 # Samples, for the time that they take. sm_80 has no FP8, and reads it as bytes.
 BUILDS["3.6", 80] = [*EVERY_KERNEL, "FP8 KV"]
 BUILDS["3.7", 89] += ["heads of 512"]
-BUILDS["3.7", 90] += ["FP8 KV"]
+BUILDS["3.7", 90] += ["FP8 KV", "DeepSeek-V3.2"]
 BUILDS["3.7", 100] = [*EVERY_KERNEL, "FP8 KV, capped in chunks"]
 QUANTIZED = {
     ("3.6", 80): "FP8 in blocks",
@@ -37,6 +37,8 @@ QUANTIZED = {
 }
 QUANTIZED_PRODUCTS = ["_quantized_linear_kernel", "_expert_matmul_kernel"]
 ATTENTION = ["_prefill_kernel", "_decode_kernel"]
+LATENT_PRODUCTS = {"_multiply_heads_kernel", "_index_scores_kernel", "_latent_attention_kernel"}
+ONLY_LATENT = {*LATENT_PRODUCTS, "_latent_store_kernel", "_top_k_kernel"}
 TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 
 each_target = pytest.mark.parametrize("target", TARGETS, ids="Triton {0[0]}, sm_{0[1]}".format)
@@ -87,7 +89,13 @@ def test_every_kernel_compiles_once_for_a_model_whatever_the_batch(compiled, tar
     for (_, name), count in counts.items():
         assert name == "_linear_kernel" or count == 1 + (name in twice), name
     only_quantized = {"_quantized_linear_kernel", "_prepare_inputs_kernel"}
-    assert {name for _, name in counts} == entry_kernels() - only_quantized
+    assert {name for _, name in counts} == entry_kernels() - only_quantized - ONLY_LATENT
+
+
+def test_latent_attention_compiles_once_whatever_the_batch(compiled):
+    """That is what gives a token the same bits in a prompt and in decoding."""
+    names = [k["kernel"] for k in compiled["3.7", 90] if k["model"] == "DeepSeek-V3.2"]
+    assert sorted(names) == sorted([*ONLY_LATENT, "_plan_kernel", "_prefill_merge_kernel"])
 
 
 def test_kernels_fit_shared_memory_and_registers(compiled):
@@ -96,7 +104,8 @@ def test_kernels_fit_shared_memory_and_registers(compiled):
             assert kernel["shared_bytes"] <= GPUS[capability].shared_bytes, kernel
             assert kernel["tensor_memory_columns"] <= 512, kernel
             may_spill = kernel["model"] in {*MODELS, *ATTENTIONS} - {"llama"}
-            assert kernel["spilled_bytes"] <= (256 if may_spill else 0), kernel
+            most_bytes = 512 if kernel["kernel"] == "_latent_attention_kernel" else 256 * may_spill
+            assert kernel["spilled_bytes"] <= most_bytes, kernel
 
 
 @each_target
@@ -105,7 +114,12 @@ def test_every_tiling_sums_with_one_kind_of_instruction(compiled, target):
     wanted = TENSOR_CORES[target[1]]
     others = tuple(set(TENSOR_CORES.values()) - {wanted})
     for kernel in compiled[target]:
-        if kernel["kernel"] in [*ATTENTION, *QUANTIZED_PRODUCTS, "_linear_kernel"]:
+        if kernel["kernel"] in [
+            *ATTENTION,
+            *QUANTIZED_PRODUCTS,
+            *LATENT_PRODUCTS,
+            "_linear_kernel",
+        ]:
             assert uses(kernel, wanted) and not uses(kernel, others), kernel
             # This form of the asynchronous copy moves 16 bytes a thread, and never fewer.
             assert uses(kernel, "cp.async.cg"), kernel

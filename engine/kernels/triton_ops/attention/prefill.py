@@ -22,7 +22,7 @@ from engine.kernels.triton_ops.attention.online_softmax import (
     score_scale,
     start_at_sink,
 )
-from engine.kernels.triton_ops.attention.prefill_plan import plan
+from engine.kernels.triton_ops.attention.prefill_plan import PrefillPlan, plan
 from engine.kernels.triton_ops.attention.splits import (
     MERGED_HEADS,
     merge_parts,
@@ -69,11 +69,26 @@ def attend(
         KV_HEADS=kv_heads, GROUP=group, PAGE_SIZE=page_size, BLOCK_QUERIES=tiling.queries,
         BLOCK_KEYS=tiling.keys, num_warps=tiling.warps, num_stages=tiling.stages, CHUNKED=chunked,
     )  # fmt: skip
-    head_tiles = triton.cdiv(heads, MERGED_HEADS)
-    merging = min(len(queries), triton.cdiv(16 * gpu.multiprocessors, head_tiles))
+    merge_rows(out, parts, planned, batch, heads, head_dim, gpu)
+
+
+def merge_rows(
+    out: Tensor,
+    parts: list[Tensor],
+    planned: PrefillPlan,
+    batch: Batch,
+    heads: int,
+    head_dim: int,
+    gpu: Architecture,
+) -> None:
+    """Writes the output of the rows that have several parts."""
+    rows, head_tiles = len(batch.context_tokens), triton.cdiv(heads, MERGED_HEADS)
+    merging = min(len(out), triton.cdiv(16 * gpu.multiprocessors, head_tiles))
     _prefill_merge_kernel[(head_tiles, merging)](
-        *shared, **sizes, HEADS=heads, BLOCK_HEADS=MERGED_HEADS
-    )
+        out, *parts, planned.parts, planned.first_parts, batch.row_starts, rows,
+        HEADS=heads, HEAD_DIM=head_dim, BLOCK_HEADS=MERGED_HEADS, BLOCK_DIM=block_dim(head_dim),
+        enable_fp_fusion=False,
+    )  # fmt: skip
 
 
 @triton.jit

@@ -38,7 +38,10 @@ def plan(
     programs: int,
     room_parts: int,
     chunked: bool = False,
+    most_keys: int | None = None,
+    stretch: int = 1,
 ) -> PrefillPlan:
+    """No query sees more than `most_keys`, and splits are `stretch` times their usual size."""
     rows = len(batch.context_tokens)
     # Padded so that each line is aligned alike, whatever the number of rows.
     shape = len(PrefillPlan._fields), triton.cdiv(rows, 4) * 4
@@ -46,6 +49,7 @@ def plan(
     _plan_kernel[(1,)](
         *planned, batch.row_starts, batch.context_tokens, rows, window_tokens, programs, room_parts,
         KV_HEADS=kv_heads, GROUP=group, BLOCK_QUERIES=tile_queries, CHUNKED=chunked,
+        MOST_KEYS=most_keys, STRETCH=stretch,
     )  # fmt: skip
     return planned
 
@@ -54,12 +58,16 @@ def plan(
 def _read_rows(
     lanes, row_starts, context_tokens, rows, window_tokens,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_QUERIES: tl.constexpr, CHUNKED: tl.constexpr,
+    MOST_KEYS: tl.constexpr, STRETCH: tl.constexpr,
 ):  # fmt: skip
     """Each row's tokens, its tiles over all KV heads, and the range of keys that it sees."""
     real = lanes < rows
     tokens = tl.load(row_starts + lanes + 1, mask=real, other=0)
     tokens -= tl.load(row_starts + lanes, mask=real, other=0)
     end = tl.load(context_tokens + lanes, mask=real, other=0)
+    if MOST_KEYS is not None:
+        end = tl.minimum(end, MOST_KEYS)
+    end = tl.cdiv(end, STRETCH)
     tiles = tl.cdiv(tokens * GROUP, BLOCK_QUERIES) * KV_HEADS
     return tokens, tiles, window_start(end - tokens, window_tokens, CHUNKED), end
 
@@ -69,6 +77,7 @@ def _plan_kernel(
     item_ends, parts, first_parts, taken_items,
     row_starts, context_tokens, rows, window_tokens, programs, room_parts,
     KV_HEADS: tl.constexpr, GROUP: tl.constexpr, BLOCK_QUERIES: tl.constexpr, CHUNKED: tl.constexpr,
+    MOST_KEYS: tl.constexpr, STRETCH: tl.constexpr,
 ):  # fmt: skip
     all_keys = tl.full([], 0, tl.int64)
     all_tiles = tl.full([], 0, tl.int32)
@@ -76,7 +85,7 @@ def _plan_kernel(
         lanes = first + tl.arange(0, BLOCK_ROWS)
         _, tiles, start, end = _read_rows(
             lanes, row_starts, context_tokens, rows, window_tokens,
-            KV_HEADS, GROUP, BLOCK_QUERIES, CHUNKED,
+            KV_HEADS, GROUP, BLOCK_QUERIES, CHUNKED, MOST_KEYS, STRETCH,
         )  # fmt: skip
         all_keys += tl.sum(tiles.to(tl.int64) * (end - start), 0)
         all_tiles += tl.sum(tiles, 0)
@@ -93,7 +102,7 @@ def _plan_kernel(
         lanes = first + tl.arange(0, BLOCK_ROWS)
         tokens, tiles, start, end = _read_rows(
             lanes, row_starts, context_tokens, rows, window_tokens,
-            KV_HEADS, GROUP, BLOCK_QUERIES, CHUNKED,
+            KV_HEADS, GROUP, BLOCK_QUERIES, CHUNKED, MOST_KEYS, STRETCH,
         )  # fmt: skip
         last = tl.maximum(end - 1, 0)
         most_keys = tl.where(end - start > 4 * tokens, wave_share, half_share)

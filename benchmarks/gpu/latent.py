@@ -1,0 +1,68 @@
+"""Times one layer's latent attention (MLA) and its indexer, and counts their work."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from benchmarks.gpu.isolation import Result
+from benchmarks.gpu.peers import median_s
+from benchmarks.gpu.workloads import LatentWorkload, Setup
+from engine.batch import Batch, BatchRow
+from engine.cuda.gpu import Gpu
+from engine.kernels.triton_ops.backend import TritonKernels
+from wire.keys import pages_for
+from wire.settings import Settings
+
+
+def measure_latent(gpu: Gpu, setup: Setup, rows: list[str], emit: Callable[[Result], None]) -> None:
+    emit({})
+    workloads = {each.name: each for each in setup.latent()}
+    for row in rows:
+        emit({"time_s": _time_s(gpu, setup, workloads[row])} | latent_work(setup, workloads[row]))
+
+
+def latent_work(setup: Setup, workload: LatentWorkload) -> Result:
+    """The least that it reads from the cache, and its operations."""
+    shape, (kernel, heads, (_, rows, cached_tokens, new_tokens, _)) = setup.latent_shape, workload
+    keys = range(cached_tokens + 1, cached_tokens + new_tokens + 1)
+    most_keys = shape["index_topk"] if kernel == "sparse" else keys[-1]
+    dim = pair_products = shape["index_head_dim"]
+    if kernel != "indexer":
+        dim = shape["kv_lora_rank"] + shape["qk_rope_head_dim"]
+        pair_products = dim + shape["kv_lora_rank"]
+    pairs = sum(min(seen, most_keys) for seen in keys)
+    key_bytes = dim * getattr(torch, setup.shape["dtype"]).itemsize
+    return {
+        "bytes": rows * min(keys[-1], most_keys) * key_bytes,
+        "flops": 2 * rows * pairs * heads * pair_products,
+    }
+
+
+def _time_s(gpu: Gpu, setup: Setup, workload: LatentWorkload) -> float:
+    """In a graph, on pages in a random order."""
+    shape, (kernel, heads, (_, rows, cached_tokens, new_tokens, _)) = setup.latent_shape, workload
+    dtype, page_size = getattr(torch, setup.shape["dtype"]), Settings("").page_size
+    kernels = TritonKernels(dtype).latent
+    random = partial(torch.randn, dtype=dtype, device=gpu.device)
+    row_pages, tokens = pages_for(cached_tokens + new_tokens, page_size), rows * new_tokens
+    tables = torch.randperm(rows * row_pages).view(rows, -1).tolist()
+    batch_rows = [BatchRow([0] * new_tokens, cached_tokens, pages, None) for pages in tables]
+    batch = Batch.of(batch_rows, page_size).moved(gpu.upload)
+
+    def indexer() -> Callable[[], torch.Tensor]:
+        heads, dim = shape["index_n_heads"], shape["index_head_dim"]
+        queries, weights = random(tokens, heads, dim), random(tokens, heads).float()
+        cache = random(rows * row_pages, page_size, dim)
+        return partial(kernels.select, queries, weights, batch, cache, shape["index_topk"])
+
+    if kernel == "indexer":
+        work = indexer()
+    else:
+        value_dim = shape["kv_lora_rank"]
+        dim, selected = value_dim + shape["qk_rope_head_dim"], None
+        if kernel == "sparse":
+            selected = indexer()()
+        queries, cache = random(tokens, heads, dim), random(rows * row_pages, page_size, dim)
+        work = partial(kernels.attend, queries, batch, cache, value_dim, dim**-0.5, selected)
+    return median_s(gpu, gpu.capture(work), setup.rounds, setup.timed_steps)
