@@ -43,11 +43,8 @@ class LatentConfig:
         page_size = pool.shape[2] // one_token.page_shape[1]
 
         def view(values_before: int, dim: int) -> Tensor:
-            return (
-                pool[:, 0]
-                .narrow(1, page_size * values_before, page_size * dim)
-                .unflatten(1, (-1, dim))
-            )
+            values = pool[:, 0].narrow(1, page_size * values_before, page_size * dim)
+            return values.view(len(pool), page_size, dim)
 
         latents = view(layer * one_token.dim, one_token.dim)
         if not (indexer := self.indexer) or layer not in indexer.layers:
