@@ -134,11 +134,12 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
     parser.add_argument("--kv-cache-dtype", choices=DTYPES, default="bfloat16")
     options = parser.parse_args()
-    kernels, limits = best_kernels(options.threads).latent, measure_limits(options.threads)
+    kernels = best_kernels(options.threads).latent
     print("| Kernel | Heads | Rows x tokens of context | Median, ms | Of the limit |")
     print("|---|---|---|---|---|")
     for name, case in _cases(kernels, DTYPES[options.kv_cache_dtype]):
-        elapsed_s = _median_s(case)
+        # A shared machine's speed drifts, so each row has limits of its own.
+        limits, elapsed_s = measure_limits(options.threads), _median_s(case)
         share = limits.overlapped_s(case.flops, case.read_bytes) / elapsed_s
         print(f"| {name} | {1000 * elapsed_s:.2f} | {share:.0%} |", flush=True)
 

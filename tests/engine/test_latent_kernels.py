@@ -124,7 +124,7 @@ def test_a_token_ignores_a_later_key_that_has_overflowed(latent):
 
 def test_long_contexts_keep_their_bits_in_any_batch_pages_and_threads(module, latent):
     """Long enough for the splits to grow, and for partial results to need several waves."""
-    end, tokens, heads, dim = 7000, 620, 2, 4
+    end, tokens, heads, dim = 7000, 700, 2, 4
     keys, queries = torch.randn(end, dim), torch.randn(tokens, heads, dim)
     weights = torch.randn(tokens, heads)
     batch, cache = cached(keys, [(end - tokens, end)], 64)
@@ -132,7 +132,7 @@ def test_long_contexts_keep_their_bits_in_any_batch_pages_and_threads(module, la
     sparse = latent.attend(queries, batch, cache, dim, 1.0, picks)
     dense = latent.attend(queries, batch, cache, dim, 1.0)
 
-    for kernels, token in ((latent, 0), (latent, 619), (NativeKernels(module, 1).latent, 618)):
+    for kernels, token in ((latent, 0), (latent, 699), (NativeKernels(module, 1).latent, 698)):
         start, alone = end - tokens + token, slice(token, token + 1)
         batch, cache = cached(keys, [(start, start + 1)], 7)
         assert torch.equal(

@@ -1,8 +1,8 @@
 // Attention in which all heads share each key, and a key begins with its value.
 //
-// A token's keys are cut into splits by their number alone, and those into blocks. Each split starts
-// an online softmax in base 2 afresh. A block rescales it once, and then adds its weights and values
-// key by key. The splits are merged from first to last, whether one thread ran them or several.
+// A token's keys are cut into splits by their number alone, and those into blocks. Each split
+// starts an online softmax in base 2 afresh. A block rescales it once, and then adds its weights
+// and values key by key. The splits are merged from first to last, whichever threads ran them.
 #include <stdlib.h>
 
 #include "attention.h"
@@ -61,7 +61,8 @@ static SIMD __attribute__((noinline)) void add_values(int64_t heads, int64_t pan
             tile.panel += panel * tile.panel_stride_bytes;
             tile.sums += head * tile.sums_stride + panel * PANEL;
             rows = next_tile_rows(heads - head);
-            if (panels - panel < MOST_PANELS) multiply_rows(FLOAT32, rows, TILE_ROWS, 1, false, &tile);
+            bool is_last_alone = panels - panel < MOST_PANELS;
+            if (is_last_alone) multiply_rows(FLOAT32, rows, TILE_ROWS, 1, false, &tile);
             else multiply_rows(FLOAT32, rows, TILE_ROWS, MOST_PANELS, false, &tile);
         }
 }
@@ -76,8 +77,7 @@ static SIMD void run_split(const LatentAttention *call, const Scorer *scorer, in
     for (int i = 0; i < GROUP_HEADS / LANES; i++) peaks[i] = splat(NO_PEAK), totals[i] = splat(0);
 
     for (int64_t first = start; first < end; first += BLOCK_KEYS) {
-        // A split ends with a whole block or with the keys, so this fetches into the next one.
-        int64_t keys = score_block(scorer, first, token->keys);
+        int64_t keys = score_block(scorer, first);
         Vec decays[GROUP_HEADS / LANES];
         for (int64_t i = 0; i * LANES < heads; i++)
             decays[i] = weigh(scorer->scores + i * LANES, scorer->score_stride, keys, &peaks[i],
@@ -127,8 +127,8 @@ static SIMD void attend_group(const void *argument, const Token *token, int64_t 
     Scorer scorer = start_scorer(&call->batch, token, first_head, heads, call->scale * LOG2_E,
                                  latest + heads * floats);
     if (token->partial_floats) {
-        int64_t split = task / groups;
-        run_split(call, &scorer, split, token->partials + (split * all_heads + first_head) * floats);
+        int64_t split = task / groups, first_partial = split * all_heads + first_head;
+        run_split(call, &scorer, split, token->partials + first_partial * floats);
         return;
     }
     run_split(call, &scorer, 0, earlier);

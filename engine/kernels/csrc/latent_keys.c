@@ -56,13 +56,13 @@ SIMD Scorer start_scorer(const LatentBatch *batch, const Token *token, int64_t f
     return (Scorer){cache, token, heads, stride, scratch, keys, keys + key_floats(cache)};
 }
 
-// Past `end` it repeats the last key, so that a tile never reads a slot outside the context.
-INLINE void find_tile(const Scorer *scorer, int64_t first, int64_t end, const char **keys) {
+// The token's last key is repeated, so that a tile never reads a slot outside the context.
+INLINE void find_tile(const Scorer *scorer, int64_t first, const char **keys) {
     const Token *token = scorer->token;
     // Positions fit in 32 bits, which divide faster.
     uint32_t page_size = scorer->cache->page_size;
     for (int i = 0; i < TILE_KEYS; i++) {
-        uint32_t key = least(first + i, end - 1);
+        uint32_t key = least(first + i, token->keys - 1);
         uint32_t position = token->positions ? (uint32_t)token->positions[key] : key;
         keys[i] = key_in(scorer->cache, token->pages[position / page_size], position % page_size);
     }
@@ -121,14 +121,14 @@ static SIMD __attribute__((noinline)) void score_tile(const Scorer *scorer, int6
     UNROLL for (int i = 0; i < TILE_KEYS; i++) store(scores + i * stride, sum_chains(sums[i]));
 }
 
-SIMD int64_t score_block(const Scorer *scorer, int64_t first, int64_t end) {
-    int64_t count = least(BLOCK_KEYS, end - first);
+SIMD int64_t score_block(const Scorer *scorer, int64_t first) {
+    int64_t count = least(BLOCK_KEYS, scorer->token->keys - first);
     for (int64_t key = 0; key < count; key += TILE_KEYS) {
         const char *keys[TILE_KEYS];
-        find_tile(scorer, first + key, end, keys);
+        find_tile(scorer, first + key, keys);
         WITH_CONSTANT_KV_DTYPE(scorer->cache->dtype, widen_tile, keys, scorer->cache->dim,
                                scorer->keys + key * PANEL);
-        find_tile(scorer, first + key + BLOCK_KEYS, end, keys);
+        find_tile(scorer, first + key + BLOCK_KEYS, keys);
         score_tile(scorer, key, 0, keys);
     }
     for (int64_t head = LANES; head < scorer->heads; head += LANES)

@@ -29,5 +29,5 @@ int64_t scorer_floats(const LatentCache *cache, int64_t heads);
 Scorer start_scorer(const LatentBatch *batch, const Token *token, int64_t first_head, int64_t heads,
                     float scale, float *scratch);
 // Fills `keys` and `scores` for the block from key `first` on, and returns how many keys it has.
-// Those between it and `end` will be next, and it begins to fetch them.
-int64_t score_block(const Scorer *scorer, int64_t first, int64_t end);
+// It also begins to fetch the next block.
+int64_t score_block(const Scorer *scorer, int64_t first);

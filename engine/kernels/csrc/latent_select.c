@@ -5,7 +5,7 @@
 
 enum { TASK_KEYS = 16 * BLOCK_KEYS };
 
-// An integer that compares as the score does. Both zeros are equal, and NaN is highest, as in torch.
+// An integer that compares as the score does. As in torch, zeros are equal and NaN is highest.
 static inline int32_t rank_of(float score) {
     if (isnan(score)) return INT32_MAX;
     int32_t bits;
@@ -24,7 +24,7 @@ static SIMD void rank_keys(const void *argument, const Token *token, int64_t tas
     int32_t *ranks = (int32_t *)token->partials;
     int64_t end = least((task + 1) * TASK_KEYS, token->keys);
     for (int64_t first = task * TASK_KEYS; first < end; first += BLOCK_KEYS) {
-        int64_t keys = score_block(&scorer, first, token->keys);
+        int64_t keys = score_block(&scorer, first);
         for (int64_t key = 0; key < keys; key++) {
             const float *scores = scorer.scores + key * stride;
             Vec sum = splat(0);
@@ -75,12 +75,13 @@ Status select_keys(Team *team, const Selection *call) {
             token->partial_floats = token->keys;
         } else {
             int32_t *picks = call->selected + i * call->count;
-            for (int64_t key = 0; key < call->count; key++) picks[key] = key < token->keys ? key : -1;
+            for (int64_t key = 0; key < call->count; key++)
+                picks[key] = key < token->keys ? key : -1;
         }
     }
     int64_t floats = padded(batch->heads, LANES) + scorer_floats(&batch->cache, batch->heads);
-    if (status == OK)
-        status = run_tokens(team, &(Stages){call, rank_keys, pick, floats, 1}, tokens, batch->tokens);
+    Stages stages = {call, rank_keys, pick, .scratch_floats = floats, .second_tasks = 1};
+    if (status == OK) status = run_tokens(team, &stages, tokens, batch->tokens);
     free(tokens);
     return status;
 }
