@@ -98,10 +98,13 @@ class Latent(NamedTuple):
 _BF16, _FP8 = torch.bfloat16, torch.float8_e4m3fn
 # Latent attention alone.
 LATENTS = {
-    "DeepSeek-V3": Latent(_BF16, _BF16, 16),
-    "DeepSeek-V3, FP8 KV": Latent(_BF16, _FP8, 128),
+    "DeepSeek-V3": Latent(_BF16, _BF16, 128),
+    "DeepSeek-V3, TP 8": Latent(_BF16, _BF16, 16),
+    "DeepSeek-V3, TP 8, FP8 KV": Latent(_BF16, _FP8, 16),
     "DeepSeek-V3.2": Latent(_BF16, _BF16, 128, indexer=(64, 128, 2048)),
-    "GLM-5, FP8 KV": Latent(_BF16, _FP8, 8, 192, indexer=(32, 128, 2048)),
+    "DeepSeek-V3.2, TP 4": Latent(_BF16, _BF16, 32, indexer=(64, 128, 2048)),
+    "GLM-5, FP8 KV": Latent(_BF16, _FP8, 64, 192, indexer=(32, 128, 2048)),
+    "GLM-5, TP 8": Latent(_BF16, _BF16, 8, 192, indexer=(32, 128, 2048)),
     "odd latent": Latent(torch.float16, torch.float16, 5, 10, 37, 6, 7, (3, 10, 9)),
     "float32 latent": Latent(torch.float32, torch.float32, 16, indexer=(64, 128, 2048)),
 }

@@ -13,6 +13,7 @@ from engine.kernels.triton_ops.architecture import Architecture
 from engine.kernels.triton_ops.attention.splits import new_workspace
 from engine.kernels.triton_ops.attention.tiling import block_dim
 from engine.kernels.triton_ops.latent.backend import TritonLatent
+from engine.self_check.kernel_checks import KernelCheck
 from tests.generation import assert_references, generate, nan_pools
 from tests.gpu.test_kernels import FP8, NO_PAGE, TOLERANCES
 from tests.gpu.test_self_check import failed_kernels, start
@@ -86,10 +87,10 @@ def test_a_cache_of_another_size_or_type_is_refused(device):
 @pytest.mark.parametrize(
     ("dtype", "cache_dtype", "heads", "value_dim", "rest", "page_size", "context", "count"),
     [
-        (torch.float16, torch.float16, 5, 37, 6, 7, 1030, None),
+        (torch.float16, torch.float16, 5, 37, 6, 7, 40, None),
         (torch.float16, torch.float16, 5, 37, 6, 7, 900, 520),
         (torch.bfloat16, FP8, 128, 512, 64, 16, 40, 33),
-        (torch.float32, torch.float32, 3, 10, 4, 1, 40, None),
+        (torch.float32, torch.float32, 2, 10, 4, 1, 1030, None),
     ],
     ids=["dense", "sparse", "DeepSeek-V3.2", "float32"],
 )
@@ -109,8 +110,8 @@ def test_attention_is_right_and_the_same_however_it_is_shared_out(
         picks = None if selected is None else selected[own].to(place)
         return kernel(queries[own].to(place, dtype), batch, cache, value_dim, scale, picks).cpu()
 
-    # The dense prompt crosses the start of a split, which its first tile does not see.
-    spans = [range(context - (2 if count else 21), context), range(1), range(9, 10)]
+    # The longest prompt crosses the start of a split, which its first tile does not see.
+    spans = [range(context - (2 if count else 14), context), range(1), range(9, 10)]
     expected = attend(PLAIN.attend, sequence.batch(spans), sequence.on_cpu, torch.float32)
     by_torch = attend(torch_ops.attend_latent, sequence.batch(spans), sequence.on_cpu)
     spread = attend(kernels_for(dtype, 16).attend, sequence.padded(spans), sequence.cache)
@@ -158,7 +159,10 @@ def test_a_sparse_model_is_checked_and_then_equals_transformers(tmp_path, gpu, m
     """Its steps are padded graphs, and the long prompt has more tokens than the indexer picks."""
     sizes = {"index_topk": 4, "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
     folder = save_tiny_model(tmp_path, "deepseek-v3.2", **sizes)
+    # These checks are slow here, and have tests of their own.
     monkeypatch.setattr("engine.self_check.kernels.sampler_fault", lambda *_: None)
+    for name in ("linear", "gated_linear", "rms_norm"):
+        monkeypatch.setattr(KernelCheck, name, lambda *_: None)
     monkeypatch.setattr("engine.self_check.kernel_checks._TOKENS", 2)
     monkeypatch.setattr("engine.self_check.kernel_checks._DECODE_ROWS", 1)
     settings = {"max_model_len": 7, "max_running_requests": 1, "page_size": 4}

@@ -33,13 +33,18 @@ from engine.kernels.triton_ops.search import row_of
 _STRETCH = 2
 
 
-def _tiling(gpu: Architecture, dtype: torch.dtype) -> AttentionTiling:
-    """The largest that fit with keys of 576. Decoding has no other, so few heads are padded."""
+def _tiling(gpu: Architecture, dtype: torch.dtype, heads: int, is_sparse: bool) -> AttentionTiling:
+    """Sized for keys of 576. Decoding has no tiles of its own, so few heads get small ones."""
     if dtype == torch.float32:
         return AttentionTiling(16, 16, 8, 1)
-    if gpu.has_large_shared_memory:
-        return AttentionTiling(64, 32, 8, 7 if gpu.capability == 90 else 5)
-    return AttentionTiling(32 if gpu.capability == 80 else 16, 32, 8, 5)
+    # A block under way takes a stage for each load in the chain of picks, pages and keys.
+    chain = 3 if is_sparse else 2
+    if gpu.has_large_shared_memory and heads > 32:
+        return AttentionTiling(64, 32, 8, 1 + chain * (3 if gpu.capability == 90 else 2))
+    has_room = gpu.has_large_shared_memory or gpu.capability == 80
+    # In a dense prompt, several tokens fill a tile.
+    queries = 32 if has_room and (heads > 16 or not is_sparse) else 16
+    return AttentionTiling(queries, 64 if gpu.has_large_shared_memory else 32, 8, 1 + chain * 2)
 
 
 def attend(
@@ -54,7 +59,7 @@ def attend(
 ) -> Tensor:
     tokens, heads, dim = queries.shape
     out = queries.new_empty(tokens, heads, value_dim)
-    tiling = _tiling(gpu, queries.dtype)
+    tiling = _tiling(gpu, queries.dtype, heads, selected is not None)
     programs = gpu.multiprocessors  # each takes all the registers of one
     group, count = heads, None
     if selected is not None:
