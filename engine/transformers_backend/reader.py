@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.cache_utils import get_layer_types_and_kwargs
 
 from engine.models.architecture import ArchitectureOptions
 from engine.models.config import ModelConfig
@@ -112,8 +111,8 @@ def _refuse_by_config(hf: Any) -> None:
 
 def _refuse_unmasked_window(text: Any, found: Findings, context_tokens: int) -> None:
     """transformers' cache would drop the old keys, although a prompt's tokens see them all."""
-    _, layers = get_layer_types_and_kwargs(text)
-    least = min((layer.get("sliding_window") or context_tokens for layer in layers), default=0)
+    layers = transformers.DynamicCache(config=text).layers
+    least = min((getattr(layer, "sliding_window", context_tokens) for layer in layers), default=0)
     if 0 < least < context_tokens and not any(call.reach.window_tokens for call in found.calls):
         raise StartupError(
             f"its sliding_window of {least} is in transformers' cache but not in its mask, so its "

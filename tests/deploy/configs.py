@@ -14,4 +14,7 @@ def config_of(layouts, **reach_pages):
         weight_bytes=lambda dtype, ranks: 2**29 // ranks,
         tp_sizes=lambda: [1],
         max_positions=32768,
+        most_positions=32768,
+        transformers=None,
+        key_bias_bytes=lambda *_: 0,
     )

@@ -107,7 +107,7 @@ def test_any_batches_chunks_and_threads_with_a_key_bias_beside_fp8_kv(tmp_path, 
 
 
 # Four, since the parts of two ranks have only one order to be added in.
-@pytest.mark.parametrize("family", ["llama-biased", "gemma3", "gpt-oss", "qwen3-next"])
+@pytest.mark.parametrize("family", ["llama-biased", "gemma3", "gpt-oss", "qwen3-next", "glm-5"])
 def test_any_batches_chunks_and_threads_on_four_ranks(tiny_model, family):
     check_any_schedule(family, tiny_model(family), runnable_modules()[0], 4, dtype="float32")
 
