@@ -5,6 +5,7 @@ import json
 import math
 from bisect import bisect_right
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from engine.models.architecture import ArchitectureOptions
@@ -73,7 +74,7 @@ class ModelConfig:
     def mlp_size(self, layer: int) -> int:
         return self.intermediate_size * (2 if layer in self.arch.double_mlp_layers else 1)
 
-    @property
+    @cached_property
     def layer_components(self) -> dict[int, str]:
         """By layer that has a mixer: the component of the cache that it reads."""
         others = dict.fromkeys(self.arch.window_layers, WINDOW)

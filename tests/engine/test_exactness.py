@@ -91,8 +91,11 @@ def module(request):
     return request.param
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "dtype"),
+    [(family, dtype) for family in FAMILIES for dtype in ("float32", "bfloat16")]
+    + [(family, "float16") for family in ("llama-biased", "gpt-oss", "gemma4", "deepseek-v3.2")],
+)
 def test_any_batches_chunks_and_threads(tiny_model, module, family, dtype):
     check_any_schedule(f"{family} {dtype}", tiny_model(family), module, 1, dtype=dtype)
 

@@ -99,7 +99,9 @@ EVENTS = [
 ]
 # With "mixed", each step has some requests with right drafts, some with wrong ones, some with none.
 CASES = [(family, "bfloat16", 1, 1, "mixed") for family in FAMILIES]
-CASES += [(family, "float32", 1, 1, ("ngram", "off")[at % 2]) for at, family in enumerate(FAMILIES)]
+# Each kind of cache again, with real drafts and with none.
+KINDS = ["llama3", "gpt-oss", "qwen3-next", "deepseek-v3.2"]
+CASES += [(family, "float32", 1, 1, drafts) for family in KINDS for drafts in ("ngram", "off")]
 CASES += [("gpt-oss", "float16", 2, 1, "mixed"), ("qwen3-next", "fp8", 4, 1, "mixed")]
 CASES += [("gemma3", "fp8", 1, 0, "like-a-gpu"), ("qwen3-next", "float16", 1, 0, "like-a-gpu")]
 CASES += [("gemma4", "fp8", 1, 1, "mixed"), ("glm-5", "fp8", 2, 1, "mixed")]

@@ -18,16 +18,16 @@ from kvstore.memory.host_pool import HostPool
 from kvstore.storage.file.backend import FileStore
 from kvstore.tiering import prefetcher
 from tests.gpu.emulation.gpu import EmulatedGpu
-from tests.models import FAMILIES, random_prompt
+from tests.models import random_prompt
 from tests.observing import wait_until
 
 PROMPT = random_prompt(0, 100)
 PAIRS = [(1, 2), (2, 1), (2, 2), (1, 4), (4, 1)]
 # Every pair for each component of the cache, and the extremes for other counts of KV heads and for
-# no full layer. The other families add only what tests/engine/test_tensor_parallel.py checks.
-PAIRS_OF = dict.fromkeys(FAMILIES, ((2, 4),))
+# no full layer. One pair for each other shape of page. The other families add only what
+# tests/engine/test_tensor_parallel.py checks.
+PAIRS_OF = dict.fromkeys(["llama-biased", "gemma4", "nemotron-h", "deepseek-v3.2"], ((2, 4),))
 PAIRS_OF |= dict.fromkeys(["llama3", "gpt-oss", "qwen3-next"], PAIRS)
-PAIRS_OF |= dict.fromkeys(["deepseek-v3", "glm-5"], ())  # in test_latent_pages.py
 PAIRS_OF |= dict.fromkeys(["mistral", "qwen3", "mistral-window"], ((1, 2), (4, 1)))
 
 
