@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from router.api.errors import ApiError, too_long
@@ -45,15 +45,30 @@ _PROBE_CALL = {"id": "123456789", "type": "function", "function": {"name": "f", 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 _BYTE_OF_CHAR = {char: byte for byte, char in bytes_to_unicode().items()}
 
+# transformers' conversion leaves out a prompt's <s> with the first. With the second it splits text
+# by a pattern other than the one in Kimi's code.
+_MISREAD_VOCABULARIES = {"tekken.json": "Mistral's tekken.json", "tiktoken.model": "tiktoken.model"}
 
-def _refuse_tekken_alone(folder: Path) -> None:
-    """transformers' conversion of it would leave out a prompt's first token, <s>."""
-    names = ("tekken.json", "tokenizer.json", "tokenizer.model")
-    if [name for name in names if (folder / name).exists()] == ["tekken.json"]:
+
+def _refuse_misread_vocabulary(folder: Path) -> None:
+    names = (*_MISREAD_VOCABULARIES, "tokenizer.json", "tokenizer.model")
+    found = [name for name in names if (folder / name).exists()]
+    if found and found[-1] in _MISREAD_VOCABULARIES:
         raise StartupError(
-            f"No usable tokenizer in {folder}: it has only Mistral's tekken.json; serve a copy of "
-            "the model that has tokenizer.json, tokenizer_config.json and a chat template"
+            f"No usable tokenizer in {folder}: it has only {_MISREAD_VOCABULARIES[found[-1]]}; "
+            "serve a copy of the model that has tokenizer.json, tokenizer_config.json and a chat "
+            "template"
         )
+
+
+def _load(folder: Path) -> Any:
+    # AutoTokenizer fails on the YaRN options of a type that transformers lacks.
+    if read_json(folder / "config.json").get("model_type") == "kimi_k2":
+        return PreTrainedTokenizerFast.from_pretrained(folder, local_files_only=True)
+    # Where mistral-common is installed, its own tokenizer would be chosen for tekken.json.
+    return AutoTokenizer.from_pretrained(
+        folder, local_files_only=True, trust_remote_code=False, mistral_format=False
+    )
 
 
 def _processors_template(folder: Path) -> str | None:
@@ -69,12 +84,9 @@ class Tokenizer:
     def __init__(self, folder: Path, chat_template: str | None = None) -> None:
         """`chat_template` is text, and takes the place of the model's."""
         self.folder = folder
-        _refuse_tekken_alone(folder)
+        _refuse_misread_vocabulary(folder)
         try:
-            # Where mistral-common is installed, its own tokenizer would be chosen for tekken.json.
-            self._hf: Any = AutoTokenizer.from_pretrained(
-                folder, local_files_only=True, trust_remote_code=False, mistral_format=False
-            )
+            self._hf = _load(folder)
             self.backend: Any = self._hf.backend_tokenizer
         except Exception as error:  # the libraries raise many types, the bare one among them
             cause = " ".join(str(error).split())

@@ -172,11 +172,27 @@ def test_the_processors_template_serves_if_the_tokenizer_has_none(tmp_path, own,
     assert Tokenizer(tmp_path).encode_chat(MESSAGES, {}, 100)[-1:] == byte_ids(expected)
 
 
-def test_mistrals_own_vocabulary_needs_transformers_beside_it(tmp_path):
-    (tmp_path / "tekken.json").write_text("{}")
-    with pytest.raises(StartupError, match=r"only Mistral's tekken\.json.*has tokenizer\.json"):
+@pytest.mark.parametrize("name", ["tekken.json", "tiktoken.model"])
+def test_a_makers_own_vocabulary_needs_transformers_beside_it(tmp_path, name):
+    (tmp_path / name).write_text("{}")
+    with pytest.raises(StartupError, match=rf"has only .*{name}.*has tokenizer\.json"):
         Tokenizer(tmp_path)
     assert Tokenizer(save_sentencepiece(tmp_path)).encode_text("a", 9) == [0, WORD]
+
+
+@pytest.mark.parametrize("is_multimodal", [False, True])
+def test_kimis_published_files_with_a_tokenizer_json(tmp_path, is_multimodal):
+    yarn = {"type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
+    config = {"model_type": "kimi_k2", "rope_theta": 5e4, "rope_scaling": yarn}
+    config = {"model_type": "kimi_k25", "text_config": config} if is_multimodal else config
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options = save_sentencepiece(tmp_path) / "tokenizer_config.json"
+    own_code = {
+        "tokenizer_class": "TikTokenTokenizer",
+        "auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]},
+    }
+    options.write_text(json.dumps(json.loads(options.read_text()) | own_code))
+    assert Tokenizer(tmp_path).encode_text("a", 9) == [0, WORD]
 
 
 def test_end_tokens_come_from_every_file(tmp_path):
