@@ -39,6 +39,9 @@ def latent_heads(hf: Any) -> tuple[int, int]:
 
 
 def _with_indexer(hf: Any, layers: tuple[int, ...], interleaved_rope: bool) -> ArchitectureOptions:
+    # transformers ignores these, and other engines obey them.
+    pairings = {"rope_interleave": True, "indexer_rope_interleave": interleaved_rope}
+    require(hf, **{option: only for option, only in pairings.items() if hasattr(hf, option)})
     sizes = ("index_n_heads", "index_head_dim", "index_topk")
     heads, head_dim, top_k = (size_of(hf, name) for name in sizes)
     if head_dim < hf.qk_rope_head_dim:

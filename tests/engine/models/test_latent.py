@@ -74,6 +74,12 @@ def test_the_published_configs_of_deepseek(tmp_path, model_type, layer_values):
     assert config.weight_bytes("bfloat16") == pytest.approx(671e9 * 132 / 128, rel=0.01)
 
 
+def test_the_published_config_of_glm_5(tmp_path):
+    pairings = {"rope_interleave": True, "indexer_rope_interleave": True}
+    config = config_from(tmp_path, {"model_type": "glm_moe_dsa", "head_dim": 192} | pairings)
+    assert (config.arch.latent.scale, len(config.ropes["full"].frequencies)) == (1 / 16, 32)
+
+
 def test_a_layer_that_shares_an_indexer_caches_no_keys_for_it(tiny_model):
     layout = read_config(tiny_model("glm-5")).page_layout(Settings("any", page_size=1))
     assert layout.page_shape == (1, 3 * (32 + 8) + 2 * 16)
@@ -85,6 +91,9 @@ def test_a_layer_that_shares_an_indexer_caches_no_keys_for_it(tiny_model):
         ({"index_head_dim": 32}, "index_head_dim 32"),
         ({"num_hidden_layers": 2, "indexer_types": ["shared", "full"]}, "indexer_types"),
         ({"n_group": 7}, "n_group 7"),
+        ({"rope_interleave": False}, "rope_interleave False"),
+        ({"indexer_rope_interleave": False}, "indexer_rope_interleave False"),
+        ({"model_type": "deepseek_v32", "indexer_rope_interleave": True}, "interleave True"),
     ],
 )
 def test_an_option_that_is_not_computed_is_refused_by_name(tmp_path, fields, option):
