@@ -50,12 +50,17 @@ def profile_of(config: ModelConfig, settings: Settings) -> Profile:
     floats_bytes = replace(config, quantization=None).weight_bytes(settings.dtype, ranks)
     idle_weights = (config.layer_weights - config.active_weights) / ranks
     active_weights = floats_bytes / DTYPE_BYTES[settings.dtype] - idle_weights
-    pair_flop = 2 * config.pair_products / ranks
+    token_flop, pair_flop = 2 * active_weights, 2 * config.pair_products / ranks
+    if (latent := arch.latent) and latent.indexer:
+        # Every rank runs the whole indexer, and then its own heads attend to the picks.
+        pair_flop *= ranks
+        pick_products = latent.attended_products(config.heads // ranks, config.layers)
+        token_flop += 2 * latent.indexer.top_k * pick_products
     room_bytes = settings.gpu_memory_utilization * _MEMORY_BYTES - weight_bytes
     pool_tokens = max(0, int(room_bytes / token_bytes))
     return Profile(
         step_s=max(1e-6, weight_bytes / _MEMORY_BYTES_PER_S),
-        token_s=2 * active_weights / _FLOP_PER_S,
+        token_s=token_flop / _FLOP_PER_S,
         attention_pair_s=pair_flop / _FLOP_PER_S,
         context_token_s=token_bytes / _MEMORY_BYTES_PER_S,
         host_token_s=token_bytes / _HOST_BYTES_PER_S,

@@ -74,4 +74,8 @@ class LatentConfig:
         """The multiplications of one token with one earlier token, in a long context."""
         if self.indexer:
             return len(self.indexer.layers) * self.indexer.heads * self.indexer.head_dim
+        return self.attended_products(heads, layers)
+
+    def attended_products(self, heads: int, layers: int) -> int:
+        """The multiplications of one token with one that it attends to."""
         return layers * heads * (2 * self.latent_dim + self.rope_dim)

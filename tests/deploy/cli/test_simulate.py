@@ -140,6 +140,19 @@ def test_a_configs_model_and_ranks_are_what_is_simulated(trace, tmp_path, llama_
     assert fp8["profile"]["kv_token_bytes"] == one["profile"]["kv_token_bytes"] // 2
 
 
+def test_ranks_divide_sparse_attention_but_not_its_indexer(trace, tmp_path):
+    def profile(top_k):
+        fields = {"model_type": "deepseek_v32", "index_topk": top_k}
+        model = written(tmp_path, "config.json", json.dumps(fields))
+        config = written(tmp_path, "c", f"model: {model}\ndecode-tp: 32")
+        return figures("--trace", trace, "--config", config)["profile"]
+
+    few, many = profile(1024), profile(2048)
+    layer_product_s = 61 * 2 / (0.5 * 989e12)
+    assert many["attention_pair_s"] / layer_product_s == approx(64 * 128)
+    assert (many["token_s"] - few["token_s"]) / layer_product_s == approx(1024 * 4 * (576 + 512))
+
+
 def test_the_profile_of_a_stored_result_stands_for_any_model(trace, tmp_path):
     stored = figures("--trace", trace)
     profile = written(tmp_path, "mine.json", json.dumps(stored["profile"]))
