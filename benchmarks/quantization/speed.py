@@ -26,9 +26,8 @@ from benchmarks.harness.client import complete, flush, random_prompt
 from benchmarks.harness.peer_workloads import WORKLOADS, Workload
 from benchmarks.harness.peers import THREADS, running_llama_cpp
 from benchmarks.harness.servers import running_kvrelay
-from engine.kernels.weight import INT4_MIDDLE
+from engine.kernels.weight import INT4_MIDDLE, pack_nibbles
 from engine.model_loader.download import find_model
-from engine.quantization.stored_matrix import pack_nibbles
 
 FLOATS, PEER = "16-bit", "llama.cpp Q4_0"
 # Left to size their pools, the first servers would take the memory of the last.

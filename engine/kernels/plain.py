@@ -14,7 +14,7 @@ from engine.kernels.experts import LoopedExperts
 from engine.kernels.interface import Activation, DenseLayer, HeadNorm, Rotation
 from engine.kernels.latent import PlainLatent
 from engine.kernels.mamba import PlainMamba
-from engine.kernels.weight import QuantizedWeight, Weight, select_rows
+from engine.kernels.weight import QuantizedWeight, Weight, expanded, select_rows
 from wire.keys import pages_for
 
 # Dequantised at once: few enough to stay in a CPU's cache until they are multiplied.
@@ -32,10 +32,7 @@ class PlainCodes(NamedTuple):
 
     def rows(self, numbers: Tensor) -> Tensor:
         """In float32, with a column for each element of x in turn."""
-        picked = select_rows(self.weight, numbers)
-        assert isinstance(picked, QuantizedWeight)
-        rows, order = picked.dequantize(), picked.input_order
-        return rows if order is None else torch.empty_like(rows).index_copy_(1, order, rows)
+        return expanded(select_rows(self.weight, numbers))
 
     def multiply(self, x: Tensor) -> Tensor:
         outputs, inputs = self.weight.shape
@@ -206,7 +203,8 @@ def _with_sinks(kv: Tensor, visible: Tensor, sinks: Tensor) -> tuple[Tensor, Ten
     return functional.pad(kv, (0, 0, 0, 1)), mask[None].to(kv.dtype)
 
 
-def rotate(heads: Tensor, rotation: Rotation) -> Tensor:
+def rotate(heads: Tensor, rotation: Rotation, interleaved: bool = False) -> Tensor:
+    """Turns [tokens, heads, dim]. Pairs end up half a head apart, even `interleaved` ones."""
     cos, sin = rotation.cos[:, None], rotation.sin[:, None]
-    low, high = heads.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    low, high = (heads[..., 0::2], heads[..., 1::2]) if interleaved else heads.chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1).to(heads.dtype)

@@ -50,7 +50,7 @@ class QuantizedWeight:
 
         if self.kind == "fp8":
             return self.codes.view(torch.float8_e4m3fn).float() * by_input(self.scales)
-        nibbles = torch.stack([self.codes & 15, self.codes >> 4], 2).flatten(1)
+        nibbles = unpack_nibbles(self.codes)
         if self.kind == "mxfp4":
             # 0, 0.5, 1, 1.5, 2, 3, 4 and 6, by a code's low three bits. The fourth is the sign.
             # They are computed, because a CUDA graph cannot copy a table from the host.
@@ -63,6 +63,25 @@ class QuantizedWeight:
 
 
 Weight = Tensor | QuantizedWeight
+
+
+def unpack_nibbles(packed: Tensor) -> Tensor:
+    """The 4-bit fields of the last dimension's bytes or words, from the lowest, as uint8."""
+    shape = (*packed.shape[:-1], packed.shape[-1] * packed.element_size())
+    as_bytes = packed.contiguous().flatten().view(torch.uint8).view(shape)
+    return torch.stack([as_bytes & 15, as_bytes >> 4], -1).flatten(-2)
+
+
+def pack_nibbles(nibbles: Tensor) -> Tensor:
+    return (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).contiguous()
+
+
+def expanded(weight: Weight) -> Tensor:
+    """In floats, with its columns in the order of the inputs."""
+    if isinstance(weight, Tensor):
+        return weight
+    floats, order = weight.dequantize(), weight.input_order
+    return floats if order is None else torch.empty_like(floats).index_copy_(1, order, floats)
 
 
 def select_rows(weight: Weight, rows: Tensor) -> Weight:

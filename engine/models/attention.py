@@ -6,13 +6,14 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import HeadNorm, Matrix, Rotation
+from engine.kernels.plain import rotate
 from engine.kernels.sigmoid import times_sigmoid
 from engine.kernels.weight import Weight, select_rows
 from engine.models.config import ModelConfig
 from engine.models.key_bias import bias_table, is_large
 from engine.models.mixer import ForwardContext
 from engine.models.parallel import Split
-from engine.models.rope import paired_order, rotate
+from engine.models.rope import paired_order
 from engine.models.weights import WeightLoader
 from kvstore.memory.page_ids import FULL
 

@@ -12,6 +12,7 @@ from engine.kernels.interface import Matrix
 from engine.kernels.weight import Weight, can_stack, select_rows, stack_rows
 from engine.models.mixer import ForwardContext, Mixer
 from engine.models.parallel import Split
+from engine.models.recurrent import RecurrentOutput, rows_by_head
 from engine.models.weights import WeightLoader
 from kvstore.memory.layout import Shard, StateLayout
 from kvstore.memory.page_ids import STATE
@@ -121,18 +122,15 @@ class DeltaNet(Generic[Matrix]):
             norm=load.norm(f"{name}.norm", head.value_dim),
             norm_eps=norm_eps,
         )
-        # Ranks with copies of one head each project a part of its output, so the sum has it once.
         mixed = by_heads(head.value_channels)
-        own = Split.evenly(mixed.size, load.shard)
-        self._own_channels = slice(own.start - mixed.start, own.stop - mixed.start)
-        self._output = load.row_parallel(f"{name}.out_proj", hidden_size, own, bias=False)
+        self._output = RecurrentOutput(load, name, hidden_size, mixed, bias=False)
 
     def forward(self, x: Tensor, residual: Tensor | None, context: ForwardContext) -> Tensor:
         parts = [self._linear(x, matrix) for matrix in self._inputs]
         projected = torch.cat(parts, 1) if len(parts) > 1 else parts[0]
         batch, pool = context.batches[STATE], context.pools[STATE]
         mixed = self._kernels.mix(projected, self._weights, batch, pool, self._layer)
-        return self._output.forward(mixed[:, self._own_channels].contiguous(), residual)
+        return self._output.forward(mixed, residual)
 
 
 def _projections(
@@ -140,7 +138,6 @@ def _projections(
 ) -> list[Weight]:
     """This rank's rows for the two parts of what `DeltaKernels.mix` takes, each by key head."""
     head, heads = config.head, config.key_heads
-    held = load.shard.kv_heads(heads)
 
     def read(module: str, head_rows: int) -> Weight:
         rows = Split.by_heads(heads, head_rows, load.shard)
@@ -152,11 +149,9 @@ def _projections(
             load.weight(f"{name}.{module}", (heads * sum(sizes), hidden_size))
             for module, sizes in modules.items()
         ]
-        sizes = [heads * size for each in modules.values() for size in each]
-        by_head = torch.cat(
-            [part.view(heads, -1) for part in torch.arange(sum(sizes)).split(sizes)], 1
-        )
-        return select_rows(load.stack(weights), by_head[held.start : held.stop].flatten())
+        sizes = [size for each in modules.values() for size in each]
+        rows = torch.cat(rows_by_head(heads, sizes, load.shard), 1)
+        return select_rows(load.stack(weights), rows.flatten())
 
     if not config.separate_projections:
         qkvz = read("in_proj_qkvz", head.channels + head.value_channels)
@@ -172,6 +167,5 @@ def _conv_by_heads(config: DeltaNetConfig, load: WeightLoader[Matrix], name: str
     """The stored convolution lists all queries, all keys, all values."""
     head, heads = config.head, config.key_heads
     whole = load.checkpoint.take(name, (heads * head.channels, 1, head.conv_tokens)).float()
-    parts = whole.split([heads * head.key_dim, heads * head.key_dim, heads * head.value_channels])
-    by_head = torch.cat([part.view(heads, -1, head.conv_tokens) for part in parts], 1)
-    return by_head[list(load.shard.kv_heads(heads))].mT.contiguous()
+    parts = rows_by_head(heads, [head.key_dim, head.key_dim, head.value_channels], load.shard)
+    return whole[torch.cat(parts, 1), 0].mT.contiguous()

@@ -58,8 +58,7 @@ class Experts(Generic[Matrix]):
         part = self._routed.forward(x, *self._router.route(x))
         if self._shared:
             part += self._shared.forward(x)
-        whole = part if self._collectives.shard.ranks == 1 else self._collectives.sum(part)
-        return whole.add_(residual)
+        return self._collectives.sum(part).add_(residual)
 
 
 class _SharedExpert(Generic[Matrix]):
@@ -121,5 +120,4 @@ class LatentExperts(Generic[Matrix]):
         else:
             part = self._routed.forward(x, *routing)
         part = self._linear(self._shared.activate(x), self._shared.down.matrix, part)
-        whole = part if self._collectives.shard.ranks == 1 else self._collectives.sum(part)
-        return whole.add_(residual)
+        return self._collectives.sum(part).add_(residual)

@@ -12,6 +12,7 @@ from engine.kernels.mamba import MambaGroup, MambaWeights
 from engine.kernels.weight import select_rows
 from engine.models.mixer import ForwardContext, Mixer
 from engine.models.parallel import Split
+from engine.models.recurrent import RecurrentOutput, rows_by_head
 from engine.models.weights import WeightLoader
 from kvstore.memory.layout import Shard, StateLayout
 from kvstore.memory.page_ids import STATE
@@ -65,12 +66,9 @@ class MambaMixer(Generic[Matrix]):
         layer: int,
     ) -> None:
         group, groups = config.group, config.groups
-        held = load.shard.kv_heads(groups)
 
         def by_group(*sizes: int) -> list[Tensor]:
-            """For each consecutive part of a tensor, its rows as [held groups, size]."""
-            parts = torch.arange(groups * sum(sizes)).split([groups * size for size in sizes])
-            return [part.view(groups, -1)[held.start : held.stop] for part in parts]
+            return rows_by_head(groups, sizes, load.shard)
 
         def take(tensor: str, rows: Tensor, *row_shape: int) -> Tensor:
             shape = (groups * rows.shape[1], *row_shape)
@@ -98,16 +96,11 @@ class MambaMixer(Generic[Matrix]):
             norm=take("norm.weight", by_group(group.value_channels)[0]),
             norm_eps=norm_eps,
         )
-        # Ranks with copies of one group each project a part of its output, so the sum has it once.
         mixed = Split.by_heads(groups, group.value_channels, load.shard)
-        own = Split.evenly(mixed.size, load.shard)
-        self._own_channels = slice(own.start - mixed.start, own.stop - mixed.start)
-        self._output = load.row_parallel(
-            f"{name}.out_proj", hidden_size, own, config.projection_bias
-        )
+        self._output = RecurrentOutput(load, name, hidden_size, mixed, config.projection_bias)
 
     def forward(self, x: Tensor, residual: Tensor | None, context: ForwardContext) -> Tensor:
         projected = self._linear(x, self._input)
         batch, pool = context.batches[STATE], context.pools[STATE]
         mixed = self._kernels.mix(projected, self._weights, batch, pool, self._layer)
-        return self._output.forward(mixed[:, self._own_channels].contiguous(), residual)
+        return self._output.forward(mixed, residual)

@@ -77,13 +77,6 @@ def paired_order(head_dim: int, rotary_share: float) -> list[int]:
     return [element for start, stop in parts for element in range(start, stop)]
 
 
-def rotate(heads: Tensor, rotation: Rotation, interleaved: bool = False) -> Tensor:
-    """Turns [tokens, heads, dim]. Pairs end up half a head apart, even `interleaved` ones."""
-    low, high = (heads[..., 0::2], heads[..., 1::2]) if interleaved else heads.chunk(2, dim=2)
-    cos, sin = rotation.cos[:, None], rotation.sin[:, None]
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2).to(heads.dtype)
-
-
 class Rotary:
     def __init__(self, rope: Rope, head_dim: int, device: torch.device) -> None:
         turning = len(rope.frequencies)

@@ -6,11 +6,11 @@ from typing import Generic
 import torch
 
 from engine.kernels.interface import Kernels, Matrix
-from engine.kernels.weight import Weight, can_stack, stack_rows
+from engine.kernels.weight import Weight, can_stack, expanded, stack_rows
 from engine.model_loader.checkpoint import Checkpoint, RandomCheckpoint
 from engine.models.parallel import RowParallel, Split, TokenTable
 from engine.quantization.config import QuantizationConfig
-from engine.quantization.fusion import alike, expanded
+from engine.quantization.fusion import alike
 from engine.quantization.layouts import CODES_TENSORS, find_matrix
 from engine.quantization.module_tensors import ModuleTensors
 from engine.quantization.random_matrix import random_matrix

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
-from torch import Tensor
 
 from engine.kernels.weight import INT4_MIDDLE, QuantizedWeight, Weight
 
@@ -34,11 +33,3 @@ def alike(weights: Sequence[Weight]) -> Sequence[Weight]:
         )
 
     return [refined(part) for part in parts]
-
-
-def expanded(weight: Weight) -> Tensor:
-    """In floats, with its columns in the order of the inputs."""
-    if isinstance(weight, Tensor):
-        return weight
-    floats = weight.dequantize()
-    return floats if weight.input_order is None else floats[:, weight.input_order.argsort()]

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from engine.kernels.weight import INT4_MIDDLE
+from engine.kernels.weight import INT4_MIDDLE, pack_nibbles, unpack_nibbles
 from engine.model_loader.checkpoint import FLOATS
 from engine.quantization.module_tensors import ModuleTensors
 from engine.quantization.scheme import MXFP4, MXFP4_GROUP_SIZE, WORD_CODES, Scheme, TensorLayout
-from engine.quantization.stored_matrix import StoredMatrix, damaged, pack_nibbles, unpack_nibbles
+from engine.quantization.stored_matrix import StoredMatrix, damaged
 from wire.errors import StartupError
 
 CODES_TENSORS = ("weight", "qweight", "weight_packed")

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from engine.kernels.weight import QuantizedWeight
+from engine.kernels.weight import QuantizedWeight, pack_nibbles, unpack_nibbles
 from engine.quantization.scheme import WORD_CODES, Scheme
 from wire.errors import StartupError
 
@@ -71,16 +71,6 @@ class StoredMatrix:
             )
         codes = pack_nibbles(unpack_nibbles(weight.codes)[:, order])
         return replace(weight, codes=codes, input_order=order)
-
-
-def unpack_nibbles(packed: Tensor) -> Tensor:
-    """The 4-bit fields of each row's bytes or words, from the lowest, as uint8."""
-    as_bytes = packed.contiguous().flatten().view(torch.uint8).view(len(packed), -1)
-    return torch.stack([as_bytes & 15, as_bytes >> 4], 2).flatten(1)
-
-
-def pack_nibbles(nibbles: Tensor) -> Tensor:
-    return (nibbles[:, 0::2] | nibbles[:, 1::2] << 4).contiguous()
 
 
 def damaged(name: str, fault: str) -> StartupError:

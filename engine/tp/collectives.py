@@ -77,7 +77,9 @@ class Collectives:
         It adds in order of rank. An all-reduce orders an element's sum by where it lies in the
         tensor, so a token's result would depend on its batch. Two ranks have only one order.
         """
-        ranks, add, flat = self.shard.ranks, self._add_parts, part.view(-1)
+        if (ranks := self.shard.ranks) == 1:
+            return part
+        add, flat = self._add_parts, part.view(-1)
         is_small = part.nbytes * (ranks - 1) <= _MOST_EXCHANGED_BYTES[part.device.type]
         # gloo's all-gather and all-reduce go round a ring, which takes several hops.
         if add and is_small and part.is_cpu:
@@ -95,8 +97,7 @@ class Collectives:
     def any_rank(self, flags: Sequence[bool], device: torch.device) -> list[bool]:
         """For each flag, whether some rank has it set. It waits for the device."""
         counts = torch.tensor(flags, dtype=torch.float32, device=device)
-        if self.shard.ranks > 1:
-            self.adding_with(None).sum(counts)
+        self.adding_with(None).sum(counts)
         return counts.bool().tolist()
 
     def _all_to_all(self, slices: Tensor) -> Tensor:

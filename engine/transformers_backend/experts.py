@@ -129,4 +129,4 @@ class KernelExperts:
     def forward(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         chosen, shares = chosen.long().contiguous(), shares.float().contiguous()
         part = self._kernels.mix(x.contiguous(), self._bank, chosen, shares)
-        return part if self._collectives.shard.ranks == 1 else self._collectives.sum(part)
+        return self._collectives.sum(part)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine.quantization.fusion import expanded
+from engine.kernels.weight import expanded
 from engine.transformers_backend.experts import ExpertsForm
 from engine.transformers_backend.findings import Findings
 from engine.transformers_backend.skeleton import Skeleton, Slot, is_plain_linear

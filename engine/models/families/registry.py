@@ -23,7 +23,6 @@ from engine.models.families.qwen_moe import qwen3_moe, qwen3_next
 
 
 class Family(NamedTuple):
-    architecture: str
     read_options: Callable[[Any], ArchitectureOptions]
     # The KV heads and the head size of the layers with full attention.
     read_heads: Callable[[Any], tuple[int, int]] = uniform_heads
@@ -31,27 +30,27 @@ class Family(NamedTuple):
 
 # By model_type.
 FAMILIES = {
-    "llama": Family("LlamaForCausalLM", llama),
-    "mistral": Family("MistralForCausalLM", mistral),
-    "ministral": Family("MinistralForCausalLM", mistral),
-    "qwen2": Family("Qwen2ForCausalLM", qwen2),
-    "qwen3": Family("Qwen3ForCausalLM", qwen3),
-    "qwen3_moe": Family("Qwen3MoeForCausalLM", qwen3_moe),
-    "qwen3_next": Family("Qwen3NextForCausalLM", qwen3_next),
-    "qwen3_5_text": Family("Qwen3_5ForCausalLM", qwen3_5),
-    "qwen3_5": Family("Qwen3_5ForConditionalGeneration", qwen3_5),
-    "qwen3_5_moe_text": Family("Qwen3_5MoeForCausalLM", qwen3_5_moe),
-    "qwen3_5_moe": Family("Qwen3_5MoeForConditionalGeneration", qwen3_5_moe),
-    "gemma3_text": Family("Gemma3ForCausalLM", gemma3),
-    "gemma3": Family("Gemma3ForConditionalGeneration", gemma3_without_vision),
-    "gemma4_text": Family("Gemma4ForCausalLM", gemma4, heads_of),
-    "gemma4": Family("Gemma4ForConditionalGeneration", gemma4, heads_of),
-    "gemma4_unified_text": Family("Gemma4UnifiedForCausalLM", gemma4, heads_of),
-    "gemma4_unified": Family("Gemma4UnifiedForConditionalGeneration", gemma4, heads_of),
-    "nemotron_h": Family("NemotronHForCausalLM", nemotron_h),
-    "deepseek_v3": Family("DeepseekV3ForCausalLM", deepseek_v3, latent_heads),
-    "kimi_k25": Family("Kimi_K25ForConditionalGeneration", kimi_k25, latent_heads),
-    "deepseek_v32": Family("DeepseekV32ForCausalLM", deepseek_v32, latent_heads),
-    "glm_moe_dsa": Family("GlmMoeDsaForCausalLM", glm_moe_dsa, latent_heads),
-    "gpt_oss": Family("GptOssForCausalLM", gpt_oss),
+    "llama": Family(llama),
+    "mistral": Family(mistral),
+    "ministral": Family(mistral),
+    "qwen2": Family(qwen2),
+    "qwen3": Family(qwen3),
+    "qwen3_moe": Family(qwen3_moe),
+    "qwen3_next": Family(qwen3_next),
+    "qwen3_5_text": Family(qwen3_5),
+    "qwen3_5": Family(qwen3_5),
+    "qwen3_5_moe_text": Family(qwen3_5_moe),
+    "qwen3_5_moe": Family(qwen3_5_moe),
+    "gemma3_text": Family(gemma3),
+    "gemma3": Family(gemma3_without_vision),
+    "gemma4_text": Family(gemma4, heads_of),
+    "gemma4": Family(gemma4, heads_of),
+    "gemma4_unified_text": Family(gemma4, heads_of),
+    "gemma4_unified": Family(gemma4, heads_of),
+    "nemotron_h": Family(nemotron_h),
+    "deepseek_v3": Family(deepseek_v3, latent_heads),
+    "kimi_k25": Family(kimi_k25, latent_heads),
+    "deepseek_v32": Family(deepseek_v32, latent_heads),
+    "glm_moe_dsa": Family(glm_moe_dsa, latent_heads),
+    "gpt_oss": Family(gpt_oss),
 }

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from engine.kernels.interface import Matrix
+from engine.kernels.plain import rotate
 from engine.models.config import ModelConfig
 from engine.models.latent.indexer import Indexer
 from engine.models.mixer import ForwardContext
 from engine.models.parallel import Split
-from engine.models.rope import rotate
 from engine.models.weights import WeightLoader
 from kvstore.memory.page_ids import FULL
 

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.kernels.interface import Matrix
+from engine.kernels.plain import rotate
 from engine.models.latent.config import LatentConfig
 from engine.models.mixer import ForwardContext
 from engine.models.parallel import Split
-from engine.models.rope import rotate
 from engine.models.weights import WeightLoader
 from kvstore.memory.page_ids import FULL
 

@@ -12,6 +12,7 @@ from engine.models.experts_config import ExpertsConfig
 from engine.models.layers.base import Norm, build_mixer
 from engine.models.mixer import ForwardContext
 from engine.models.mlp import Mlp
+from engine.models.parallel import Split
 from engine.models.routers import SoftmaxRouter
 from engine.models.weights import WeightLoader
 
@@ -65,7 +66,7 @@ class _ExpertsBesideMlp(Generic[Matrix]):
         chosen, shares = self._router.route(self._kernels.rms_norm(x, self._router_norm, self._eps))
         shares = shares * self._expert_scales[chosen]
         part = self._experts.forward(self._before.forward(x), chosen, shares)
-        whole = part if self._collectives.shard.ranks == 1 else self._collectives.sum(part)
+        whole = self._collectives.sum(part)
         return self._after.forward(whole).add_(self._after_mlp.forward(mlp_output))
 
 
@@ -77,11 +78,9 @@ class _LayerInput(Generic[Matrix]):
         hidden, size = config.hidden_size, config.arch.layer_input_size
         self._kernels = load.kernels
         self._layer = layer
-        self._gate = load.kernels.pack(
-            load.weight(f"{name}.per_layer_input_gate", (size, hidden)), None
-        )
-        self._output = load.kernels.pack(
-            load.weight(f"{name}.per_layer_projection", (hidden, size)), None
+        self._gate = load.matrix({f"{name}.per_layer_input_gate": Split.whole(size)}, hidden, False)
+        self._output = load.matrix(
+            {f"{name}.per_layer_projection": Split.whole(hidden)}, size, False
         )
         self._norm = Norm(config, load, f"{name}.post_per_layer_input_norm")
 

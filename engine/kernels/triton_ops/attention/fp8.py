@@ -13,7 +13,7 @@ _LARGEST = tl.constexpr(fp8_kv.LARGEST)
 
 def readable(pool: Tensor, gpu: Architecture) -> Tensor:
     """Before sm_89, Triton refuses a pointer to FP8."""
-    return as_bytes(pool) if gpu.capability < 89 else pool
+    return pool if gpu.has_fp8 else as_bytes(pool)
 
 
 def as_bytes(pool: Tensor) -> Tensor:

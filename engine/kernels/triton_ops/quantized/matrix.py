@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.kernels.triton_ops.architecture import Architecture
-from engine.kernels.weight import QuantizedWeight
+from engine.kernels.weight import QuantizedWeight, pack_nibbles, unpack_nibbles
 
 # An FP8 instruction takes this many inputs, which must share a scale.
 _FP8_INSTRUCTION_INPUTS = 32
@@ -127,22 +127,14 @@ def _interleave(runs: Tensor, code_bits: int) -> Tensor:
     """
     if code_bits == 8:
         return _transposed(runs, (2, -1))
-    return _bytes(_transposed(_nibbles(runs), (4, -1)))
+    return pack_nibbles(_transposed(unpack_nibbles(runs), (4, -1)))
 
 
 def _deinterleave(runs: Tensor, code_bits: int) -> Tensor:
     if code_bits == 8:
         return _transposed(runs, (-1, 2))
-    return _bytes(_transposed(_nibbles(runs), (-1, 4)))
+    return pack_nibbles(_transposed(unpack_nibbles(runs), (-1, 4)))
 
 
 def _transposed(runs: Tensor, shape: tuple[int, int]) -> Tensor:
     return torch.unflatten(runs, 2, shape).transpose(2, 3).flatten(2)
-
-
-def _nibbles(runs: Tensor) -> Tensor:
-    return torch.stack([runs & 15, runs >> 4], 3).flatten(2)
-
-
-def _bytes(nibbles: Tensor) -> Tensor:
-    return nibbles[:, :, 0::2] | nibbles[:, :, 1::2] << 4
